@@ -1,0 +1,56 @@
+cmake_minimum_required(VERSION 3.25)
+project(bitroof VERSION 0.1.0 LANGUAGES CXX)
+
+option(BITROOF_CUDA "Build the CUDA backend if nvcc is found" ON)
+option(BITROOF_TORCH "Build the PyTorch binding" OFF)
+option(BITROOF_TESTS "Build the C++ tests" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall;-Wextra;-Wshadow>")
+
+# Objects, so that the tests can reach the planner without the library exporting it.
+add_library(bitroof_core OBJECT
+  src/api/api.cpp
+  src/api/checks.cpp
+  src/format/status.cpp
+  src/plan/planner.cpp
+  src/plan/table.cpp)
+target_include_directories(bitroof_core PUBLIC include src)
+target_compile_definitions(bitroof_core PRIVATE BITROOF_BUILDING)
+
+include(cmake/DetectCuda.cmake)
+add_subdirectory(src/cpu)
+if(BITROOF_CUDA_ARCHITECTURES)
+  add_subdirectory(src/cuda)
+endif()
+string(REPLACE ";" "," architecture_text "${BITROOF_CUDA_ARCHITECTURES}")
+set_property(SOURCE src/api/api.cpp PROPERTY COMPILE_DEFINITIONS
+  "BITROOF_CUDA_ARCHITECTURES=\"${architecture_text}\"")
+
+add_library(bitroof SHARED)
+target_link_libraries(bitroof PRIVATE bitroof_core)
+target_include_directories(bitroof INTERFACE include)
+# The static CUDA runtime must not be confused with the host program's own.
+target_link_options(bitroof PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>")
+
+if(BITROOF_TORCH)
+  add_subdirectory(src/torch)
+else()
+  install(TARGETS bitroof)
+  install(FILES include/bitroof.h TYPE INCLUDE)
+endif()
+
+if(BITROOF_TESTS)
+  enable_testing()
+  add_subdirectory(tests/core)
+endif()

@@ -1,0 +1,208 @@
+/* bitroof: y = x · Wᵀ + bias, with W in 1 to 8 bits.
+ *
+ * The library allocates nothing, starts no threads and never synchronizes a device: the caller
+ * supplies the stream, the scratch memory and a parallel_for. Every function may be called from
+ * several threads at once.
+ *
+ * Descriptors passed by pointer begin with their own size, so that later versions can append
+ * fields. Zero-initialize them and set `size`: zero always means "absent" or "the default".
+ */
+#ifndef BITROOF_H
+#define BITROOF_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(_WIN32) && defined(BITROOF_BUILDING)
+#define BITROOF_API __declspec(dllexport)
+#elif defined(_WIN32)
+#define BITROOF_API __declspec(dllimport)
+#else
+#define BITROOF_API __attribute__((visibility("default")))
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define BITROOF_ABI_VERSION 1
+
+/* Limits, all above what real layers need. */
+#define BITROOF_MAX_FEATURES (INT64_C(1) << 26) /* N and K */
+#define BITROOF_MAX_ROWS (INT64_C(1) << 34)     /* M */
+#define BITROOF_MAX_CONVROT_BLOCK (INT64_C(1) << 10)
+#define BITROOF_MAX_HADAMARD_BLOCK (INT64_C(1) << 16)
+
+#define BITROOF_DEFAULT_SCRATCH_LIMIT (INT64_C(64) << 20)
+
+typedef enum bitroof_status {
+  BITROOF_OK = 0,
+  BITROOF_INVALID_ARGUMENT = 1, /* nothing was written */
+  BITROOF_UNSUPPORTED = 2,      /* valid, but this build or device cannot run it */
+  BITROOF_DEVICE_ERROR = 3      /* CUDA reported a failure */
+} bitroof_status;
+
+typedef enum bitroof_dtype {
+  BITROOF_F32 = 1,
+  BITROOF_F16 = 2,
+  BITROOF_BF16 = 3,
+  BITROOF_E4M3 = 4, /* the "fn" variant: no infinities; 0x7F and 0xFF are NaN */
+  BITROOF_E8M0 = 5, /* 2^(byte - 127); 255 is NaN */
+  BITROOF_I8 = 6,
+  BITROOF_U8 = 7,
+  BITROOF_I32 = 8
+} bitroof_dtype;
+
+/* Views of the caller's memory. Strides count elements and may be zero, but not negative. `data`
+ * needs only the alignment of one element. An optional view is absent when `data` is NULL. */
+typedef struct bitroof_vector {
+  void* data;
+  int32_t dtype; /* bitroof_dtype */
+  int64_t length;
+  int64_t stride;
+} bitroof_vector;
+
+typedef struct bitroof_matrix {
+  void* data;
+  int32_t dtype; /* bitroof_dtype */
+  int64_t rows, cols;
+  int64_t row_stride, col_stride;
+} bitroof_matrix;
+
+/* One number for each tile of group_rows × group_cols weights. Edge tiles may be partial, so
+ * `values` is ⌈N / group_rows⌉ × ⌈K / group_cols⌉. A group size of 0 spans the whole dimension.
+ * Any dtype but I32. */
+typedef struct bitroof_grid {
+  bitroof_matrix values;
+  int64_t group_rows, group_cols;
+} bitroof_grid;
+
+typedef enum bitroof_code_type {
+  BITROOF_CODE_SIGNED = 1, /* two's complement */
+  BITROOF_CODE_UNSIGNED = 2,
+  BITROOF_CODE_E4M3 = 3,
+  BITROOF_CODE_E5M2 = 4,
+  BITROOF_CODE_TABLE = 5 /* an index into `table` */
+} bitroof_code_type;
+
+typedef enum bitroof_rotation {
+  BITROOF_ROTATION_NONE = 0,
+  /* Kronecker powers of the 4 × 4 matrix with -1 on its antidiagonal and +1 elsewhere. */
+  BITROOF_ROTATION_CONVROT = 1,
+  /* Sylvester's matrix, H[i,j] = (-1)^popcount(i & j). */
+  BITROOF_ROTATION_HADAMARD = 2
+} bitroof_rotation;
+
+/* What happens to each row of x before the product, in f32. Each step is optional:
+ *   z[j] = x[gather[j]] · column_scale[j];  then each run of `block` values is multiplied by the
+ *   rotation's matrix and by 1/√block;  then the result is rounded to x's dtype. */
+typedef struct bitroof_transform {
+  bitroof_vector gather;       /* I32 [K]; indices outside [0, K) are clamped */
+  bitroof_vector column_scale; /* [K]; any dtype but I32 */
+  int32_t rotation;            /* bitroof_rotation */
+  int64_t block;               /* divides K; a power of 4 for CONVROT, of 2 for HADAMARD */
+} bitroof_transform;
+
+/* An N × K weight, in the basis that `transform` maps x into:
+ *   W[n,k] = scale · value(code[n,k]) + shift,   or, with shift_is_zero_point,
+ *   W[n,k] = scale · (value(code[n,k]) - shift).
+ * Code (n, k) is the `bits` bits from bit n · row_stride_bits + k · bits of a little-endian bit
+ * stream. Kernels read these bytes in place and keep nothing between calls. */
+typedef struct bitroof_weight {
+  size_t size;
+  int64_t n, k; /* n ≥ 0, k ≥ 1 */
+  const void* codes;
+  int64_t code_bytes;      /* readable bytes at `codes` */
+  int64_t row_stride_bits; /* 0: k · bits */
+  int32_t bits;            /* 1 to 8; 8 for FP8 */
+  int32_t code_type;       /* bitroof_code_type */
+  bitroof_vector table;    /* 2^bits finite values, for BITROOF_CODE_TABLE */
+  bitroof_grid scale;
+  bitroof_grid shift; /* optional; has the same groups as `scale` */
+  int32_t shift_is_zero_point;
+  /* Optional factors of scale and of shift. Their groups are unions of the groups of `scale`. */
+  bitroof_grid coarse_scale, coarse_shift;
+  bitroof_transform transform;
+} bitroof_weight;
+
+typedef enum bitroof_backend { BITROOF_CPU = 0, BITROOF_CUDA = 1 } bitroof_backend;
+
+/* Must call body(begin, end, closure) on disjoint ranges that cover [0, count), on any threads,
+ * and return when all have finished. */
+typedef void (*bitroof_parallel_for)(void* pool, int64_t count,
+                                     void (*body)(int64_t begin, int64_t end, void* closure),
+                                     void* closure);
+
+/* Where a call runs. All of its pointers must belong to this device. */
+typedef struct bitroof_context {
+  size_t size;
+  int32_t backend;                   /* bitroof_backend */
+  int32_t device;                    /* CUDA ordinal; the current device is left as it was */
+  void* stream;                      /* cudaStream_t */
+  bitroof_parallel_for parallel_for; /* CPU; NULL runs on the calling thread */
+  void* pool;                        /* handed to parallel_for */
+  int32_t threads;                   /* how many threads parallel_for has */
+  void* scratch;                     /* any alignment; in use until the call's work has run */
+  int64_t scratch_bytes;
+  const char*
+      kernel; /* for tests and benchmarks: use this kernel or fail; NULL lets the planner choose */
+} bitroof_context;
+
+typedef struct bitroof_linear_args {
+  size_t size;
+  bitroof_matrix x;    /* M × K; F32, F16 or BF16 */
+  bitroof_matrix y;    /* M × N; F32, F16 or BF16; overlaps neither x nor itself */
+  bitroof_vector bias; /* optional; N values of F32, F16 or BF16 */
+} bitroof_linear_args;
+
+typedef struct bitroof_plan {
+  size_t size;
+  const char* kernel;    /* a static string */
+  int64_t scratch_bytes; /* given this much, bitroof_linear runs this kernel */
+} bitroof_plan;
+
+/* The BITROOF_ABI_VERSION that the library was built with. */
+BITROOF_API int32_t bitroof_abi_version(void);
+
+/* Why the calling thread's last failed call failed: the argument, the rule and the value given. */
+BITROOF_API const char* bitroof_last_error(void);
+
+/* The GPU architectures compiled in, such as "80-real,80-virtual"; "" in a CPU-only build. */
+BITROOF_API const char* bitroof_cuda_architectures(void);
+
+/* The name of row `index` of the kernel table, or NULL past its end. */
+BITROOF_API const char* bitroof_kernel_name(int32_t index);
+
+/* Checks a weight and, unless it is NULL, a call's arguments. Touches no device and no data. */
+BITROOF_API bitroof_status bitroof_validate(const bitroof_weight* weight,
+                                            const bitroof_linear_args* args);
+
+/* Says how bitroof_linear would run with at most `scratch_limit` bytes of scratch. The context's
+ * own scratch is ignored, and args->y.data may be NULL. */
+BITROOF_API bitroof_status bitroof_plan_linear(const bitroof_context* context,
+                                               const bitroof_weight* weight,
+                                               const bitroof_linear_args* args,
+                                               int64_t scratch_limit, bitroof_plan* plan);
+
+/* y = transform(x) · Wᵀ + bias, by the fastest kernel that the context's scratch allows. Only a
+ * transform needs scratch at all: room for one row of x, or more for speed. */
+BITROOF_API bitroof_status bitroof_linear(const bitroof_context* context,
+                                          const bitroof_weight* weight,
+                                          const bitroof_linear_args* args);
+
+/* Writes W, as stored (its transform is not undone), to the N × K matrix `out`. */
+BITROOF_API bitroof_status bitroof_dequantize(const bitroof_context* context,
+                                              const bitroof_weight* weight,
+                                              const bitroof_matrix* out);
+
+/* Writes the transform of each row of x to `out`, which has x's shape and does not overlap it. */
+BITROOF_API bitroof_status bitroof_apply_transform(const bitroof_context* context,
+                                                   const bitroof_transform* transform,
+                                                   const bitroof_matrix* x,
+                                                   const bitroof_matrix* out);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* BITROOF_H */

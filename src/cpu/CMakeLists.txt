@@ -1,0 +1,1 @@
+target_sources(bitroof_core PRIVATE backend.cpp)

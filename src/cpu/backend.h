@@ -1,0 +1,9 @@
+#pragma once
+
+#include "format/kernel.h"
+
+namespace bitroof::cpu {
+
+const Backend& backend();
+
+}  // namespace bitroof::cpu

@@ -1,0 +1,71 @@
+// What the planner and the backends agree on: a problem, a device, and a row of the kernel table.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "format/status.h"
+#include "format/weight.h"
+
+namespace bitroof {
+
+// A kernel's scratch starts on this boundary.
+inline constexpr int64_t kScratchAlignment = 256;
+
+using Context = bitroof_context;
+
+// y = x · Wᵀ + bias with M, N and K at least 1. Kernels ignore w.transform: the planner has applied
+// it to x.
+struct Problem {
+  Weight w;
+  Matrix x;
+  Matrix y;
+  Vector bias;
+};
+
+// All that a choice of kernel may depend on, so that planning can be tested without the hardware.
+struct Device {
+  bitroof_backend backend = BITROOF_CPU;
+  int processors = 1;  // threads, or multiprocessors
+
+  uint32_t cpu_features = 0;
+
+  int architecture = 0;        // that the running code was compiled for: 80 is sm_80
+  bool has_wgmma = false;      // the running code is sm_90a
+  int block_shared_bytes = 0;  // the most that one block may ask for
+  int processor_shared_bytes = 0;
+  double bytes_per_us = 0;  // from device memory
+  double cycles_per_us = 0;
+};
+
+// How one kernel would run one problem.
+struct Schedule {
+  double cost_us = 0;  // an estimate, compared only with other kernels' on the same device
+  int64_t scratch_bytes = 0;
+  int64_t tile_m = 0;
+  int64_t tile_n = 0;
+  int64_t tile_k = 0;
+  int split = 1;  // parts that share the work: blocks along K on a GPU, tasks on a CPU
+  int stages = 0;
+};
+
+struct Kernel {
+  const char* name;
+  // Pure: reads shapes, types and the alignment of pointers, and no data. Returns nothing if the
+  // kernel cannot serve the problem on this device within the limit. Given the returned
+  // scratch_bytes as its limit, it returns the same schedule.
+  std::optional<Schedule> (*schedule)(const Problem&, const Device&, int64_t scratch_limit);
+  // The schedule may have been made for more rows than the problem has.
+  Status (*run)(const Problem&, const Schedule&, const Device&, const Context&);
+};
+
+struct Backend {
+  std::span<const Kernel> kernels;
+  Status (*describe)(const Context&, Device&);
+  Status (*transform)(const Transform&, const Matrix& x, const Matrix& out, const Device&,
+                      const Context&);
+  double (*transform_cost_us)(const Matrix& x, const Device&);
+  Status (*dequantize)(const Weight&, const Matrix& out, const Device&, const Context&);
+};
+
+}  // namespace bitroof
