@@ -1,6 +1,7 @@
 // What the planner and the backends agree on: a problem, a device, and a row of the kernel table.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <span>
 
@@ -36,6 +37,7 @@ struct Device {
   int processor_shared_bytes = 0;
   double bytes_per_us = 0;  // from device memory
   double cycles_per_us = 0;
+  std::array<int, 9> clusters{};  // of each size, that fit at once with a processor to each block
 };
 
 // How one kernel would run one problem.

@@ -27,7 +27,7 @@ BITROOF_HOST_DEVICE constexpr Int round_up(Int value, Int multiple) {
 
 // std::bit_cast is not callable in device code.
 template <class To, class From>
-BITROOF_HOST_DEVICE To bit_cast(const From& from) {
+BITROOF_HOST_DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(static_cast<void*>(&to), &from, sizeof(To));

@@ -52,11 +52,15 @@ BITROOF_HOST_DEVICE uint32_t code_at(const Weight& w, int64_t n, int64_t k) {
   return window >> skip & ((1U << w.bits) - 1);
 }
 
+BITROOF_HOST_DEVICE float integer_value(const Weight& w, uint32_t code) {
+  const uint32_t sign = w.code_type == BITROOF_CODE_SIGNED ? 1U << (w.bits - 1) : 0;
+  return static_cast<float>(code ^ sign) - static_cast<float>(sign);
+}
+
 BITROOF_HOST_DEVICE float code_value(const Weight& w, uint32_t code) {
-  const uint32_t sign = 1U << (w.bits - 1);
   switch (w.code_type) {
-    case BITROOF_CODE_SIGNED: return static_cast<float>(code ^ sign) - static_cast<float>(sign);
-    case BITROOF_CODE_UNSIGNED: return static_cast<float>(code);
+    case BITROOF_CODE_SIGNED:
+    case BITROOF_CODE_UNSIGNED: return integer_value(w, code);
     case BITROOF_CODE_E4M3: return e4m3_to_float(static_cast<uint8_t>(code));
     case BITROOF_CODE_E5M2: return e5m2_to_float(static_cast<uint8_t>(code));
     default: return load(w.table, code);

@@ -1,0 +1,21 @@
+#include "cuda/backend.h"
+
+#include <array>
+
+#include "cuda/kernels.h"
+
+namespace bitroof::cuda {
+
+const Backend& backend() {
+  static constexpr std::array kKernels{
+      Kernel{"cuda_few_rows", schedule_few_rows, run_few_rows},
+#if defined(BITROOF_WITH_WGMMA)
+      Kernel{"cuda_wgmma", schedule_wgmma, run_wgmma},
+#endif
+      Kernel{"cuda_general", schedule_general, run_general},
+  };
+  static constexpr Backend kBackend{kKernels, describe, transform, transform_cost_us, dequantize};
+  return kBackend;
+}
+
+}  // namespace bitroof::cuda

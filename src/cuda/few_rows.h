@@ -1,0 +1,44 @@
+// What the few-row kernel's host and device sides share.
+#pragma once
+
+#include "cuda/instances.h"
+#include "cuda/launch.h"
+
+namespace bitroof::cuda::few_rows {
+
+inline constexpr int kWarps = 8;
+inline constexpr int kThreads = 32 * kWarps;
+inline constexpr int kWarpRows = 32;  // of W
+inline constexpr int kMaxStages = 6;
+
+// The columns that one warp takes from one stage: at most 64 bytes of each row.
+BITROOF_HOST_DEVICE constexpr int chunk_columns(Codes codes) {
+  return traits_of(codes).bits >= 1 && traits_of(codes).bits <= 4 ? 128 : 64;
+}
+
+BITROOF_HOST_DEVICE constexpr int spans_per_chunk(Instance instance) {
+  return instance.span == 0 ? 0 : ceil_div(chunk_columns(instance.codes), instance.span);
+}
+
+// Offsets are bytes of shared memory. The decoder's table comes first, then the ring of stages,
+// then the partial sums. A stage holds codes, then x, then each span's scale and shift.
+struct Layout {
+  uint32_t m_tiles, n_tiles;
+  int k_warps_log2;  // warps side by side along K; the others are stacked along N
+  int split_log2;    // blocks of a cluster, along K
+  int steps;         // stages of K that each block multiplies
+  int stages;        // in the ring
+  int code_bytes;    // of one row in one stage
+  int code_pitch, x_pitch;
+  int x_offset, factor_offset, stage_bytes;
+  int sum_offset, sum_pitch;
+  int shared_bytes;
+  int prefetch_steps;
+  int early;
+};
+
+// Defined for each 16-bit dtype by its own source file, so that they compile side by side.
+template <int32_t kInputDtype>
+Entry& find_entry(int instance, int tile_m);
+
+}  // namespace bitroof::cuda::few_rows

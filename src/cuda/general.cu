@@ -1,0 +1,237 @@
+// The general kernel: any weight, any strides, any alignment, no scratch.
+//
+// A block owns one tile of y, and its warps take turns along K. Each lane reads runs of eight
+// weights and eight inputs straight into tensor-core operands; since both use the same order along
+// K, it need not be the instruction's own.
+#include <algorithm>
+
+#include "cuda/any_weight.cuh"
+#include "cuda/decoders.cuh"
+#include "cuda/kernels.h"
+
+namespace bitroof::cuda {
+namespace {
+
+constexpr int kWarpStep = 4 * kRunLength;
+
+// A product accumulates kRows rows of W for each quad, 8 apart, against kTileM rows of x.
+template <class T, int kRowsPerQuad, int kColumns, int kWarpCount>
+struct TensorCoreProduct {
+  static constexpr int kRows = kRowsPerQuad;
+  static constexpr int kTileM = kColumns;
+  static constexpr int kWarps = kWarpCount;
+  static constexpr bool kNeedsRowUnit = !kIsBf16<T>;
+  float sums[kRows / 2][kTileM / 8][4] = {};
+
+  static BITROOF_DEVICE uint4 load_inputs(const Matrix& x, int64_t m, int k) {
+    const auto* start = reinterpret_cast<const uint16_t*>(address_of(x, m, k));
+    if (x.col_stride == 1 && k + kRunLength <= x.cols && is_aligned(start, 16)) {
+      return *reinterpret_cast<const uint4*>(start);
+    }
+    uint32_t pairs[4] = {};
+#pragma unroll
+    for (int i = 0; i < kRunLength; ++i) {
+      if (k + i < x.cols) pairs[i / 2] |= uint32_t{start[i * x.col_stride]} << 16 * (i % 2);
+    }
+    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+
+  BITROOF_DEVICE void add(const Run (&weights)[kRows], const Matrix& x, int64_t first_m, int k) {
+    uint4 inputs[kTileM / 8];
+#pragma unroll
+    for (int j = 0; j < kTileM / 8; ++j) {
+      inputs[j] = load_inputs(x, min(first_m + 8 * j + quad_index(), x.rows - 1), k);
+    }
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) {
+      const uint4 upper = pack_run<T>(weights[2 * i]);
+      const uint4 lower = pack_run<T>(weights[2 * i + 1]);
+#pragma unroll
+      for (int j = 0; j < kTileM / 8; ++j) {
+        ptx::mma<T>(sums[i][j], {upper.x, lower.x, upper.y, lower.y}, inputs[j].x, inputs[j].y);
+        ptx::mma<T>(sums[i][j], {upper.z, lower.z, upper.w, lower.w}, inputs[j].z, inputs[j].w);
+      }
+    }
+  }
+
+  // The warp's sum for the quad's row `row` and x's row 8 · tile + 2 · lane_in_quad() + half.
+  BITROOF_DEVICE float sum(int row, int tile, int half) const {
+    return sums[row / 2][tile][row % 2 * 2 + half];
+  }
+};
+
+// For f32 inputs, which tensor cores would round, and for bf16 before sm_80.
+template <int kRowsPerQuad, int kColumns, int kWarpCount>
+struct FloatProduct {
+  static constexpr int kRows = kRowsPerQuad;
+  static constexpr int kTileM = kColumns;
+  static constexpr int kWarps = kWarpCount;
+  static constexpr bool kNeedsRowUnit = false;
+  float sums[kRows][kTileM] = {};
+
+  BITROOF_DEVICE void add(const Run (&weights)[kRows], const Matrix& x, int64_t first_m, int k) {
+#pragma unroll
+    for (int m = 0; m < kTileM; ++m) {
+      if (first_m + m >= x.rows) break;
+      const Run inputs = load_run(x, first_m + m, k);
+#pragma unroll
+      for (int i = 0; i < kRunLength; ++i) {
+#pragma unroll
+        for (int row = 0; row < kRows; ++row) sums[row][m] += weights[row].values[i] * inputs.values[i];
+      }
+    }
+  }
+
+  BITROOF_DEVICE float sum(int row, int tile, int half) const {
+    float own = 0;
+#pragma unroll
+    for (int lane = 0; lane < 4; ++lane) {
+      float total = sums[row][8 * tile + 2 * lane + half];
+      total += __shfl_xor_sync(kAllLanes, total, 1);
+      total += __shfl_xor_sync(kAllLanes, total, 2);
+      if (lane == lane_in_quad()) own = total;
+    }
+    return own;
+  }
+};
+
+// A row with one scale and no shift enters the product as exact codes, and is scaled at the end.
+BITROOF_DEVICE bool scales_after_sum(const Weight& w) { return !is_grouped(w) && !has_shift(w); }
+
+// For each row of the tile, what its weights are divided by before they are rounded to f16.
+template <int kTileN, int kThreads>
+BITROOF_DEVICE void find_row_units(const Weight& w, int first_n, float* row_units) {
+  constexpr int kLanes = kThreads / kTileN;
+  const int row = static_cast<int>(threadIdx.x) / kLanes;
+  const int n = min(first_n + row, static_cast<int>(w.n) - 1);
+  const float largest = largest_code_value(w);
+  float bound = largest;
+  if (!scales_after_sum(w)) {
+    bound = 0;
+    for (int64_t group = threadIdx.x % kLanes; group < w.scale.values.cols; group += kLanes) {
+      const Affine affine = load_affine(w, n, static_cast<int>(group * w.scale.group_cols));
+      bound = fmaxf(bound, fabsf(affine.scale) * largest + fabsf(affine.shift));
+    }
+  }
+  bound = max_over_lanes<kLanes>(bound);
+  if (threadIdx.x % kLanes == 0) row_units[row] = f16_row_unit(bound);
+  __syncthreads();
+}
+
+template <class Product>
+BITROOF_DEVICE void multiply_tile(const Problem& p, const float* code_values, int64_t first_m,
+                                  int first_n) {
+  constexpr int kTileN = 8 * Product::kRows;
+  constexpr int kThreads = Product::kWarps * kWarpSize;
+  constexpr int kBlockStep = Product::kWarps * kWarpStep;
+  __shared__ float row_units[kTileN];
+  __shared__ float partial_sums[Product::kWarps][Product::kTileM][kTileN + 4];
+  const Weight& w = p.w;
+  const int warp = static_cast<int>(threadIdx.x) / kWarpSize;
+  const auto row_unit = [&](int row) { return Product::kNeedsRowUnit ? row_units[row] : 1.0F; };
+  if constexpr (Product::kNeedsRowUnit) find_row_units<kTileN, kThreads>(w, first_n, row_units);
+
+  RowReader readers[Product::kRows];
+  uint64_t windows[Product::kRows];
+  const int own_k = lane_in_quad() * kRunLength;
+#pragma unroll
+  for (int i = 0; i < Product::kRows; ++i) {
+    const int row = 8 * i + quad_index();
+    readers[i].start(w, min(first_n + row, static_cast<int>(w.n) - 1), 1.0F / row_unit(row),
+                     scales_after_sum(w));
+    windows[i] = readers[i].request(w, warp * kWarpStep + own_k);
+  }
+  Product product;
+  for (int k = warp * kWarpStep; k < w.k; k += kBlockStep) {
+    Run weights[Product::kRows];
+#pragma unroll
+    for (int i = 0; i < Product::kRows; ++i) {
+      weights[i] = readers[i].decode(w, code_values, windows[i], k + own_k);
+      windows[i] = readers[i].request(w, k + kBlockStep + own_k);
+    }
+    product.add(weights, p.x, first_m, k + own_k);
+  }
+
+#pragma unroll
+  for (int i = 0; i < Product::kRows; ++i) {
+#pragma unroll
+    for (int j = 0; j < Product::kTileM / 4; ++j) {
+      partial_sums[warp][j / 2 * 8 + 2 * lane_in_quad() + j % 2][8 * i + quad_index()] =
+          product.sum(i, j / 2, j % 2);
+    }
+  }
+  __syncthreads();
+  const int row = static_cast<int>(threadIdx.x) % kTileN;
+  const int n = first_n + row;
+  if (n < w.n) {
+    const float scale = scales_after_sum(w) ? load_affine(w, n, 0).scale : 1.0F;
+    const float bias = bias_value(p, request_bias(p, n));
+    for (int m = threadIdx.x / kTileN; m < Product::kTileM && first_m + m < p.x.rows;
+         m += kThreads / kTileN) {
+      float sum = 0;
+      for (const auto& part : partial_sums) sum += part[m][row];
+      store(p.y, first_m + m, n, sum * row_unit(row) * scale + bias);
+    }
+  }
+  __syncthreads();
+}
+
+template <class Product>
+__global__ void __launch_bounds__(Product::kWarps* kWarpSize)
+    general_kernel(const __grid_constant__ Problem p) {
+  constexpr int kTileN = 8 * Product::kRows;
+  __shared__ float code_values[256];
+  ptx::wait_for_previous_kernel();
+  fill_code_values(p.w, code_values);
+  const int64_t m_tiles = ceil_div<int64_t>(p.x.rows, Product::kTileM);
+  const int64_t n_tiles = ceil_div<int64_t>(p.w.n, kTileN);
+  for (int64_t tile = blockIdx.x; tile < m_tiles * n_tiles; tile += gridDim.x) {
+    const auto position = tile_position<int64_t>(tile, m_tiles, n_tiles, 8);
+    multiply_tile<Product>(p, code_values, position.m * Product::kTileM,
+                           static_cast<int>(position.n) * kTileN);
+  }
+}
+
+template <class Product>
+Status run(const Problem& p, const Device& device, const Context& context) {
+  const int64_t tiles =
+      ceil_div<int64_t>(p.x.rows, Product::kTileM) * ceil_div<int64_t>(p.w.n, 8 * Product::kRows);
+  const LaunchShape shape{std::min(tiles, int64_t{1} << 20), Product::kWarps * kWarpSize};
+  return launch(entry_of<general_kernel<Product>>(), shape, device, context, {&p});
+}
+
+constexpr int kShortTile = 16;
+constexpr int kTallTile = 64;
+
+template <class T>
+Status run_on_tensor_cores(const Problem& p, const Schedule& schedule, const Device& device,
+                           const Context& context) {
+  return schedule.tile_m == kShortTile
+             ? run<TensorCoreProduct<T, 2, kShortTile, 16>>(p, device, context)
+             : run<TensorCoreProduct<T, 4, kTallTile, 4>>(p, device, context);
+}
+
+}  // namespace
+
+std::optional<Schedule> schedule_general(const Problem& p, const Device& device,
+                                         int64_t /*scratch_limit*/) {
+  constexpr double kWeightsPerCycle = 3;  // for each processor
+  Schedule schedule;
+  schedule.tile_m = p.x.rows <= 2 * kShortTile ? kShortTile : kTallTile;
+  const double decoded = static_cast<double>(p.w.n) * static_cast<double>(p.w.k) *
+                         static_cast<double>(ceil_div(p.x.rows, schedule.tile_m));
+  schedule.cost_us = 6 + decoded / (kWeightsPerCycle * device.processors * device.cycles_per_us);
+  return schedule;
+}
+
+Status run_general(const Problem& p, const Schedule& schedule, const Device& device,
+                   const Context& context) {
+  if (p.x.dtype == BITROOF_F16) return run_on_tensor_cores<F16>(p, schedule, device, context);
+  if (p.x.dtype == BITROOF_BF16 && device.architecture >= 80) {
+    return run_on_tensor_cores<Bf16>(p, schedule, device, context);
+  }
+  return schedule.tile_m == kShortTile ? run<FloatProduct<2, 8, 16>>(p, device, context)
+                                       : run<FloatProduct<4, 16, 4>>(p, device, context);
+}
+
+}  // namespace bitroof::cuda

@@ -1,0 +1,99 @@
+// The weight types that the tuned kernels are compiled for.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "format/weight.h"
+
+namespace bitroof::cuda {
+
+// One for each decoder. The lookups serve any code type of their width.
+enum class Codes : uint8_t {
+  kInt4,
+  kInt8,
+  kE4m3,
+  kE5m2,
+  kLookup2,
+  kLookup3,
+  kLookup4,
+  kLookupAnyWidth
+};
+
+struct Instance {
+  Codes codes;
+  // Scale and shift are read anew for each run of this many weights. 0: one scale a row, no shift.
+  int span;
+};
+
+// A weight takes the first line that serves it.
+inline constexpr std::array kInstances{
+    Instance{Codes::kInt4, 128},
+    Instance{Codes::kInt4, 32},
+    Instance{Codes::kInt8, 0},
+    Instance{Codes::kInt8, 32},
+    Instance{Codes::kE4m3, 0},
+    Instance{Codes::kE4m3, 128},
+    Instance{Codes::kE5m2, 0},
+    Instance{Codes::kLookup2, 0},
+    Instance{Codes::kLookup2, 128},
+    Instance{Codes::kLookup3, 0},
+    Instance{Codes::kLookup3, 128},
+    Instance{Codes::kLookup4, 0},
+    Instance{Codes::kLookup4, 32},
+    Instance{Codes::kLookup4, 16},
+    Instance{Codes::kLookupAnyWidth, 64},
+    Instance{Codes::kLookupAnyWidth, 16},
+};
+
+struct CodeTraits {
+  int bits;                  // 0: any
+  int table_bytes;           // of shared memory
+  double issues_per_weight;  // instructions, for the cost models
+};
+
+BITROOF_HOST_DEVICE constexpr CodeTraits traits_of(Codes codes) {
+  constexpr int kEntryBytes = 128;  // one copy in each bank
+  switch (codes) {
+    case Codes::kInt4: return {4, 0, 1.9};
+    case Codes::kInt8: return {8, 0, 2.3};
+    case Codes::kE4m3: return {8, 0, 3.2};
+    case Codes::kE5m2: return {8, 0, 2.3};
+    case Codes::kLookup2: return {2, 16 * kEntryBytes, 1.7};
+    case Codes::kLookup3: return {3, 64 * kEntryBytes, 2.1};
+    case Codes::kLookup4: return {4, 256 * kEntryBytes, 1.5};
+    default: return {0, 256 * kEntryBytes, 6.0};
+  }
+}
+
+inline bool decodes(Codes codes, const Weight& w) {
+  const int bits = traits_of(codes).bits;
+  if (bits != 0 && bits != w.bits) return false;
+  switch (codes) {
+    case Codes::kInt4: return is_integer(w);
+    case Codes::kInt8: return w.code_type == BITROOF_CODE_SIGNED;
+    case Codes::kE4m3: return w.code_type == BITROOF_CODE_E4M3;
+    case Codes::kE5m2: return w.code_type == BITROOF_CODE_E5M2;
+    default: return true;
+  }
+}
+
+inline bool fits_span(int span, const Weight& w) {
+  if (!is_grouped(w)) return span != 0 || !has_shift(w);
+  return span != 0 && w.scale.group_cols % span == 0;
+}
+
+// The line of kInstances for a product, if the tuned kernels can read its operands in place.
+inline std::optional<int> find_instance(const Weight& w, const Matrix& x) {
+  if (dtype_bytes(x.dtype) != 2 || !has_aligned_rows(x, 16) || !has_aligned_rows(w, 16) ||
+      has_coarse_factors(w)) {
+    return std::nullopt;
+  }
+  for (int line = 0; const Instance& instance : kInstances) {
+    if (decodes(instance.codes, w) && fits_span(instance.span, w)) return line;
+    ++line;
+  }
+  return std::nullopt;
+}
+
+}  // namespace bitroof::cuda

@@ -1,0 +1,28 @@
+// The parts of the CUDA backend, as its table sees them.
+#pragma once
+
+#include "cuda/launch.h"
+
+namespace bitroof::cuda {
+
+Status describe(const Context& context, Device& device);
+
+std::optional<Schedule> schedule_general(const Problem&, const Device&, int64_t scratch_limit);
+Status run_general(const Problem&, const Schedule&, const Device&, const Context&);
+
+std::optional<Schedule> schedule_few_rows(const Problem&, const Device&, int64_t scratch_limit);
+Status run_few_rows(const Problem&, const Schedule&, const Device&, const Context&);
+
+std::optional<Schedule> schedule_wgmma(const Problem&, const Device&, int64_t scratch_limit);
+Status run_wgmma(const Problem&, const Schedule&, const Device&, const Context&);
+
+Status transform(const Transform&, const Matrix& x, const Matrix& out, const Device&,
+                 const Context&);
+double transform_cost_us(const Matrix& x, const Device&);
+
+Status dequantize(const Weight&, const Matrix& out, const Device&, const Context&);
+
+// Any kernel shows which of the compiled architectures a device runs; this is a small one.
+Entry& dequantize_entry();
+
+}  // namespace bitroof::cuda

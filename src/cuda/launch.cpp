@@ -1,0 +1,63 @@
+#include "cuda/launch.h"
+
+#include <cuda_runtime_api.h>
+
+#include <array>
+
+namespace bitroof::cuda {
+namespace {
+
+Status raise_shared_limit(Entry& entry, const Device& device, int ordinal) {
+  const uint64_t bit = uint64_t{1} << ordinal;
+  if ((entry.prepared_devices.load(std::memory_order_acquire) & bit) != 0) return BITROOF_OK;
+  BITROOF_TRY(check(cudaFuncSetAttribute(entry.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                         device.block_shared_bytes),
+                    "loading a kernel"));
+  entry.prepared_devices.fetch_or(bit, std::memory_order_release);
+  return BITROOF_OK;
+}
+
+}  // namespace
+
+Status check(int error, const char* action) {
+  if (error == cudaSuccess) return BITROOF_OK;
+  cudaGetLastError();  // or the next call would report it again
+  return fail(BITROOF_DEVICE_ERROR, "CUDA failed while %s: %s", action,
+              cudaGetErrorString(static_cast<cudaError_t>(error)));
+}
+
+DeviceScope::DeviceScope(int device) : device_(device), previous_(device) {
+  status_ = check(cudaGetDevice(&previous_), "looking for a device");
+  // Also for the same device: this gives a new thread the context that driver calls need.
+  if (status_ == BITROOF_OK) status_ = check(cudaSetDevice(device), "selecting context.device");
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ != device_) cudaSetDevice(previous_);
+}
+
+Status launch(Entry& entry, const LaunchShape& shape, const Device& device, const Context& context,
+              std::initializer_list<const void*> arguments) {
+  const DeviceScope scope(context.device);
+  BITROOF_TRY(scope.status());
+  if (shape.shared_bytes > 0) BITROOF_TRY(raise_shared_limit(entry, device, context.device));
+
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(shape.blocks));
+  config.blockDim = dim3(static_cast<unsigned>(shape.threads));
+  config.dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes);
+  config.stream = static_cast<cudaStream_t>(context.stream);
+  config.attrs = attributes.data();
+  // Code compiled for an older architecture has no wait in it, whatever it runs on.
+  if (device.architecture >= 90) config.numAttrs = shape.cluster > 1 ? 2 : 1;
+  return check(cudaLaunchKernelExC(&config, entry.function, const_cast<void**>(arguments.begin())),
+               "launching a kernel");
+}
+
+}  // namespace bitroof::cuda

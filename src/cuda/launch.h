@@ -1,0 +1,56 @@
+// Starting a kernel on the caller's device and stream.
+#pragma once
+
+#include <atomic>
+#include <initializer_list>
+
+#include "format/kernel.h"
+
+namespace bitroof::cuda {
+
+inline constexpr int kMaxDevices = 64;
+
+struct LaunchShape {
+  int64_t blocks = 1;
+  int threads = 0;
+  int shared_bytes = 0;
+  int cluster = 1;
+};
+
+// A __global__ function, and the devices on which its shared memory limit has been raised.
+struct Entry {
+  const void* function = nullptr;
+  std::atomic<uint64_t> prepared_devices = 0;
+};
+
+template <auto kFunction>
+Entry& entry_of() {
+  static Entry entry{reinterpret_cast<const void*>(kFunction)};
+  return entry;
+}
+
+// From sm_90 on, the kernel may start before the previous one ends, so it must call
+// ptx::wait_for_previous_kernel. `arguments` points to each of its parameters.
+Status launch(Entry& entry, const LaunchShape& shape, const Device& device, const Context& context,
+              std::initializer_list<const void*> arguments);
+
+// Turns a cudaError_t into a status.
+Status check(int error, const char* action);
+
+// Makes a device current until the end of the scope.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+  [[nodiscard]] Status status() const { return status_; }
+
+ private:
+  int device_;
+  int previous_;
+  Status status_;
+};
+
+}  // namespace bitroof::cuda

@@ -1,0 +1,51 @@
+// Arithmetic on two f16 or two bf16 values in one register, and reductions over a warp.
+#pragma once
+
+#include "cuda/ptx.cuh"
+#include "format/scalar.h"
+
+namespace bitroof::cuda {
+
+template <class T>
+inline constexpr int32_t kDtype = kIsBf16<T> ? BITROOF_BF16 : BITROOF_F16;
+
+template <class T>
+struct Pairs {
+  using Native = std::conditional_t<kIsBf16<T>, __nv_bfloat162, __half2>;
+
+  static BITROOF_DEVICE uint32_t make(float low, float high) {
+    if constexpr (kIsBf16<T>) {
+      return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+    } else {
+      return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+    }
+  }
+  static BITROOF_DEVICE uint32_t both(float value) { return make(value, value); }
+  static BITROOF_DEVICE uint32_t subtract(uint32_t a, uint32_t b) {
+    return bit_cast<uint32_t>(__hsub2(bit_cast<Native>(a), bit_cast<Native>(b)));
+  }
+  static BITROOF_DEVICE uint32_t multiply(uint32_t a, uint32_t b) {
+    return bit_cast<uint32_t>(__hmul2(bit_cast<Native>(a), bit_cast<Native>(b)));
+  }
+  static BITROOF_DEVICE uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+    return bit_cast<uint32_t>(__hfma2(bit_cast<Native>(a), bit_cast<Native>(b), bit_cast<Native>(c)));
+  }
+};
+
+BITROOF_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+// In tensor-core fragments, each run of four lanes (a quad) shares a row.
+BITROOF_DEVICE int quad_index() { return lane_index() / 4; }
+BITROOF_DEVICE int lane_in_quad() { return static_cast<int>(threadIdx.x % 4); }
+
+// The largest value in each run of kLanes lanes. NaNs are passed over.
+template <int kLanes>
+BITROOF_DEVICE float max_over_lanes(float value) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) {
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step));
+  }
+  return value;
+}
+
+}  // namespace bitroof::cuda

@@ -1,0 +1,198 @@
+// All inline PTX. Shared memory is named by 32-bit addresses, which keeps its arithmetic cheap.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#define BITROOF_DEVICE __device__ __forceinline__
+
+namespace bitroof::cuda {
+
+using F16 = __half;
+using Bf16 = __nv_bfloat16;
+
+template <class T>
+inline constexpr bool kIsBf16 = std::is_same_v<T, Bf16>;
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+namespace ptx {
+
+// ---- Registers
+
+// Unlike __byte_perm, bit 3 of a selector nibble replicates the byte's sign.
+BITROOF_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+// (value & mask) ^ flip in one instruction; the compiler would spend two on two constants.
+BITROOF_DEVICE uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t flip) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(value), "r"(mask), "r"(flip));
+  return result;
+}
+
+#if __CUDA_ARCH__ >= 890
+inline constexpr bool kConvertsFp8 = true;
+#else
+inline constexpr bool kConvertsFp8 = false;
+#endif
+
+// Needs kConvertsFp8.
+BITROOF_DEVICE uint32_t e4m3_pair_to_f16(uint16_t codes) {
+  uint32_t result;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(result) : "h"(codes));
+  return result;
+}
+
+// ---- Shared memory
+
+BITROOF_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+template <class Value>
+BITROOF_DEVICE Value& shared_at(uint32_t address) {
+  return *static_cast<Value*>(__cvta_shared_to_generic(address));
+}
+
+// Four 8 × 8 tiles of 16-bit values; lane i gives the address of row i % 8 of tile i / 8.
+BITROOF_DEVICE void load_tiles(uint32_t (&tiles)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(tiles[0]), "=r"(tiles[1]), "=r"(tiles[2]), "=r"(tiles[3])
+               : "r"(address)
+               : "memory");
+}
+
+// Copies `bytes` bytes, from 0 to kSize, and fills the rest of kSize with zeros. Both addresses are
+// multiples of kSize. Before sm_80 the copy is synchronous.
+template <int kSize>
+BITROOF_DEVICE void copy_async(uint32_t to, const void* from, int bytes) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kSize == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+                 "r"(bytes)
+                 : "memory");
+  }
+#else
+  using Piece = std::conditional_t<kSize == 16, uint4, uint32_t>;
+  shared_at<Piece>(to) = bytes == kSize ? *static_cast<const Piece*>(from) : Piece{};
+  for (int i = 0; i < bytes % kSize; ++i) shared_at<char>(to + i) = static_cast<const char*>(from)[i];
+#endif
+}
+
+BITROOF_DEVICE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int kPending>
+BITROOF_DEVICE void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+// ---- Tensor cores
+
+// sums[16 × 8] += a[16 × 16] · b[16 × 8]. The planner asks for bf16 only from sm_80 on.
+template <class T>
+BITROOF_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define BITROOF_SUMS "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+#define BITROOF_MMA(type)                                           \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type        \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : BITROOF_SUMS                                                \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kIsBf16<T>) {
+    BITROOF_MMA("bf16");
+  } else {
+    BITROOF_MMA("f16");
+  }
+#else
+  if constexpr (kIsBf16<T>) __trap();
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+        "{%0, %1, %2, %3};"
+        : BITROOF_SUMS
+        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half == 0 ? b0 : b1));
+  }
+#endif
+#undef BITROOF_MMA
+#undef BITROOF_SUMS
+}
+
+// ---- Overlap with the neighbouring kernels in the stream
+
+// Until this returns, the previous kernel may still be writing anything, the weights included.
+BITROOF_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+BITROOF_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Safe before wait_for_previous_kernel, since L2 sees every write.
+BITROOF_DEVICE void prefetch_line_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Likewise. The address and the size are multiples of 16.
+BITROOF_DEVICE void prefetch_to_l2([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
+// ---- Clusters. The planner asks for more than one block only from sm_90 on.
+
+// Says that this block has started, and orders no memory.
+BITROOF_DEVICE void cluster_announce() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+
+BITROOF_DEVICE void cluster_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+BITROOF_DEVICE void cluster_sync() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// Stores at `address` in the shared memory of block `rank` of the cluster.
+BITROOF_DEVICE void store_in_cluster(uint32_t address, [[maybe_unused]] int rank, float value) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .b32 to; mapa.shared::cluster.u32 to, %0, %1; st.shared::cluster.f32 [to], %2; }" ::"r"(address),
+      "r"(rank), "f"(value)
+      : "memory");
+#else
+  shared_at<float>(address) = value;
+#endif
+}
+
+}  // namespace ptx
+}  // namespace bitroof::cuda

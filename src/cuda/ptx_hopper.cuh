@@ -1,0 +1,132 @@
+// The inline PTX that only sm_90a has: transaction barriers, the copy engine and wgmma.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/ptx.cuh"
+
+namespace bitroof::cuda::ptx {
+
+inline constexpr int kBarrierBytes = 8;
+
+BITROOF_DEVICE void barrier_init(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Orders this thread's earlier accesses to shared memory before the copy engine's.
+BITROOF_DEVICE void fence_before_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+BITROOF_DEVICE void barrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+BITROOF_DEVICE void barrier_arrive_expecting(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// Returns once the phase with this parity is complete.
+BITROOF_DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// True in one lane of a converged warp. The compiler then issues copies without a loop over lanes.
+BITROOF_DEVICE bool elect_one_lane() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+BITROOF_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Copies the map's box at (col, row), with zeros outside the tensor, and reports its bytes.
+BITROOF_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int col, int row, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+      "l"(&map), "r"(col), "r"(row), "r"(barrier)
+      : "memory");
+}
+
+BITROOF_DEVICE void prefetch_box_to_l2(const CUtensorMap& map, int col, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(col),
+               "r"(row)
+               : "memory");
+}
+
+BITROOF_DEVICE void store_in_cluster(uint32_t address, int rank, float4 values) {
+  asm volatile(
+      "{ .reg .b32 to; mapa.shared::cluster.u32 to, %0, %1;\n"
+      "st.shared::cluster.v4.f32 [to], {%2, %3, %4, %5}; }" ::"r"(address),
+      "r"(rank), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
+      : "memory");
+}
+
+// Needed between writing a wgmma's registers and issuing it.
+BITROOF_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+BITROOF_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+BITROOF_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving a register's reads or writes across this point.
+BITROOF_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+BITROOF_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// Describes rows of 128 bytes under the copy engine's 128-byte swizzle. Adding 1 moves 16 bytes on.
+BITROOF_DEVICE uint64_t swizzled_operand(uint32_t address) {
+  constexpr uint64_t kEightRows = 1024 / 16;
+  return uint64_t{1} << 62 | kEightRows << 32 | uint64_t{1} << 16 | (address & 0x3FFFF) >> 4;
+}
+
+inline constexpr char kBf16Operands[] = "bf16.bf16";
+inline constexpr char kF16Operands[] = "f16.f16";
+
+// sums[64 × 2·kCount] += a[64 × 16] · b, with a in registers and b in shared memory.
+template <class T, int kCount>
+BITROOF_DEVICE void wgmma(float (&sums)[kCount], const uint32_t (&a)[4], uint64_t b) {
+  // asm wants every register spelled out, so the lists are built by doubling.
+#define BITROOF_SUMS_4(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
+#define BITROOF_SUMS_8(i) BITROOF_SUMS_4(i), BITROOF_SUMS_4((i) + 4)
+#define BITROOF_SUMS_16(i) BITROOF_SUMS_8(i), BITROOF_SUMS_8((i) + 8)
+#define BITROOF_SUMS_32(i) BITROOF_SUMS_16(i), BITROOF_SUMS_16((i) + 16)
+#define BITROOF_SUMS_64(i) BITROOF_SUMS_32(i), BITROOF_SUMS_32((i) + 32)
+#define BITROOF_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define BITROOF_NAMES_16 BITROOF_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define BITROOF_NAMES_32 \
+  BITROOF_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define BITROOF_NAMES_64                                                                           \
+  BITROOF_NAMES_32                                                                                 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, "   \
+  "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define BITROOF_WGMMA(count, shape, types, operands)                                               \
+  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." types " {" BITROOF_NAMES_##count      \
+               "}, " operands ", 1, 1, 1, 0;"                                                      \
+               : BITROOF_SUMS_##count(0)                                                           \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),                               \
+                 "C"(kIsBf16<T> ? kBf16Operands : kF16Operands))
+  if constexpr (kCount == 8) {
+    BITROOF_WGMMA(8, "m64n16k16", "%13", "{%8, %9, %10, %11}, %12");
+  } else if constexpr (kCount == 16) {
+    BITROOF_WGMMA(16, "m64n32k16", "%21", "{%16, %17, %18, %19}, %20");
+  } else if constexpr (kCount == 32) {
+    BITROOF_WGMMA(32, "m64n64k16", "%37", "{%32, %33, %34, %35}, %36");
+  } else {
+    static_assert(kCount == 64);
+    BITROOF_WGMMA(64, "m64n128k16", "%69", "{%64, %65, %66, %67}, %68");
+  }
+}
+
+}  // namespace bitroof::cuda::ptx

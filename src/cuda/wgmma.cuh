@@ -1,0 +1,322 @@
+// The Hopper kernel, for any number of rows: yᵀ = W · xᵀ, with W decoded into wgmma's register
+// operand and x read by the tensor cores from shared memory.
+//
+// A block is one to four warpgroups, each with 64 rows of W, against 16 to 128 rows of x. The copy
+// engine fills a ring of stages, which runs on from one tile into the next. Warp 0 issues the
+// copies between its products: a producer warp would cost every thread a quarter of its registers.
+#pragma once
+
+#include <bit>
+#include <utility>
+
+#include "cuda/group_scaler.cuh"
+#include "cuda/ptx_hopper.cuh"
+#include "cuda/wgmma.h"
+
+namespace bitroof::cuda::wgmma {
+
+struct Corner {
+  int m, n;
+};
+
+template <int kTileM>
+BITROOF_DEVICE Corner corner_of(uint32_t tile, const Layout& layout) {
+  const auto position = tile_position(tile, layout.m_tiles, layout.n_tiles, layout.band);
+  return {static_cast<int>(position.m) * kTileM,
+          static_cast<int>(position.n * (blockDim.x / kGroupThreads * kGroupRows))};
+}
+
+// A place in the ring. Each stage has a barrier for "filled", then one for "free".
+struct Cursor {
+  int slot = 0;
+  uint32_t lap = 0;
+
+  BITROOF_DEVICE void advance(const Layout& layout) {
+    if (++slot < layout.stages) return;
+    slot = 0;
+    lap ^= 1;
+  }
+  [[nodiscard]] BITROOF_DEVICE uint32_t filled(uint32_t barriers) const {
+    return barriers + 2 * ptx::kBarrierBytes * slot;
+  }
+  [[nodiscard]] BITROOF_DEVICE uint32_t free(uint32_t barriers) const {
+    return filled(barriers) + ptx::kBarrierBytes;
+  }
+};
+
+// What stays the same for a block throughout.
+struct Block {
+  const Layout& layout;
+  const CUtensorMap& x_map;
+  const CUtensorMap& code_map;
+  uint32_t ring, barriers;
+  int rank;  // in the cluster
+  int first_step, end_step;
+};
+
+// Walks the block's tiles and steps, ahead of the products. A whole warp runs it.
+template <int kTileM, int kColumns>
+class Loader {
+ public:
+  BITROOF_DEVICE Loader(const Block& block, uint32_t tile)
+      : tile_(tile), corner_(corner_of<kTileM>(tile, block.layout)), step_(block.first_step) {}
+
+  BITROOF_DEVICE void fill_next_stage(const Block& block) {
+    const Layout& layout = block.layout;
+    if (tile_ >= layout.m_tiles * layout.n_tiles) return;
+    // On a new barrier, the lap before the first counts as complete.
+    ptx::barrier_wait(cursor_.free(block.barriers), cursor_.lap ^ 1);
+    if (ptx::elect_one_lane()) {
+      const uint32_t stage = block.ring + cursor_.slot * layout.stage_bytes;
+      const uint32_t filled = cursor_.filled(block.barriers);
+      ptx::barrier_arrive_expecting(filled, layout.stage_bytes);
+      ptx::copy_box(stage + 2 * kTileM * kColumns, block.code_map, step_ * layout.code_bytes, corner_.n, filled);
+#pragma unroll
+      for (int col = 0; col < kColumns; col += kBoxColumns) {
+        ptx::copy_box(stage + 2 * kTileM * col, block.x_map, step_ * kColumns + col, corner_.m, filled);
+      }
+    }
+    cursor_.advance(layout);
+    if (++step_ < block.end_step) return;
+    step_ = block.first_step;
+    tile_ += layout.clusters;
+    corner_ = corner_of<kTileM>(tile_, layout);
+  }
+
+ private:
+  uint32_t tile_;
+  Corner corner_;
+  int step_;
+  Cursor cursor_;
+};
+
+// A quad takes two neighbouring rows of W, so that its results are neighbours in y. The upper quads
+// take them in reverse, which spreads each load over all banks.
+BITROOF_DEVICE bool rows_are_swapped() { return quad_index() >= 4; }
+
+BITROOF_DEVICE int own_row(int i) {
+  return static_cast<int>(threadIdx.x) / 4 * 2 + (i ^ static_cast<int>(rows_are_swapped()));
+}
+
+// Writes one thread's share of a tile: for each eight rows of x, two of them by two rows of W.
+template <class T>
+class TileWriter {
+ public:
+  BITROOF_DEVICE TileWriter(const Problem& p, Corner corner, const PendingFloat (&bias)[2]) {
+    first_m_ = corner.m + 2 * lane_in_quad();
+    first_n_ = corner.n + static_cast<int>(threadIdx.x) / 4 * 2;
+    rows_left_ = first_n_ < p.w.n ? static_cast<int>(p.x.rows) - first_m_ : 0;
+    pairs_ = static_cast<T*>(p.y.data) + first_m_ * p.y.row_stride + first_n_;
+    for (int i = 0; i < 2; ++i) bias_[i] = bias_value(p, bias[i]);
+  }
+
+  BITROOF_DEVICE void store_pairs(const Problem& p, int eighth, const float* sums) const {
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const uint32_t pair = Pairs<T>::make(sums[j] + bias_[0], sums[2 + j] + bias_[1]);
+      if (8 * eighth + j >= rows_left_) continue;
+      *reinterpret_cast<uint32_t*>(pairs_ + (8 * eighth + j) * p.y.row_stride) =
+          ptx::permute(pair, pair, rows_are_swapped() ? 0x1032 : 0x3210);
+    }
+  }
+
+  BITROOF_DEVICE void store_singly(const Problem& p, int eighth, const float* sums) const {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const int n = first_n_ + (j / 2 ^ static_cast<int>(rows_are_swapped()));
+      if (8 * eighth + j % 2 < rows_left_ && n < p.w.n) {
+        store(p.y, first_m_ + 8 * eighth + j % 2, n, sums[j] + bias_[j / 2]);
+      }
+    }
+  }
+
+ private:
+  int first_m_, first_n_, rows_left_;
+  T* pairs_;
+  float bias_[2];
+};
+
+// The blocks of a cluster deal out each warp's runs of eight rows of x in turn. Each sends its
+// partial sums to the owner's ring, and the owner adds them in rank order.
+template <class T, int kTileM>
+BITROOF_DEVICE void store_through_ring(const Problem& p, const Block& block, const TileWriter<T>& writer,
+                                       const float (&sums)[kTileM / 2]) {
+  const int split = block.layout.split;
+  const int part_bytes = static_cast<int>(blockDim.x * sizeof(float4));
+  const uint32_t own_place = block.ring + threadIdx.x * sizeof(float4);
+  const int first_owner = static_cast<int>(threadIdx.x / kWarpSize) % split;
+  ptx::cluster_sync();
+  int owner = first_owner;
+  int turn = 0;  // within the round
+  uint32_t place = own_place + block.rank * part_bytes;
+#pragma unroll
+  for (int eighth = 0; eighth < kTileM / 8; ++eighth) {
+    const float* four = sums + 4 * eighth;
+    ptx::store_in_cluster(place, owner, {four[0], four[1], four[2], four[3]});
+    if (++owner == split) owner = 0;
+    if (++turn == split) {
+      turn = 0;
+      place += split * part_bytes;
+    }
+  }
+  ptx::cluster_sync();
+  place = own_place;
+#pragma unroll 1
+  for (int eighth = block.rank - first_owner + (block.rank < first_owner ? split : 0); eighth < kTileM / 8;
+       eighth += split) {
+    float total[4] = {};
+#pragma unroll 2
+    for (int rank = 0; rank < split; ++rank, place += part_bytes) {
+      const auto part = ptx::shared_at<float4>(place);
+      total[0] += part.x;
+      total[1] += part.y;
+      total[2] += part.z;
+      total[3] += part.w;
+    }
+    if (block.layout.stores_pairs) {
+      writer.store_pairs(p, eighth, total);
+    } else {
+      writer.store_singly(p, eighth, total);
+    }
+  }
+}
+
+template <class T, Codes kCodes, int kInstanceSpan, int kTileM>
+__global__ void __launch_bounds__(kMaxGroups* kGroupThreads, 1)
+    kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout,
+           const __grid_constant__ CUtensorMap x_map, const __grid_constant__ CUtensorMap code_map) {
+  constexpr int kColumns = stage_columns(kCodes);
+  constexpr int kSwizzle = swizzle_bytes(kCodes);
+  constexpr int kSpan = kInstanceSpan == 0 || kInstanceSpan > kColumns ? kColumns : kInstanceSpan;
+  using Scaler = std::conditional_t<kInstanceSpan == 0, RowScaler<T, kCodes>, GroupScaler<T, kCodes, kSpan>>;
+  extern __shared__ __align__(1024) uint4 shared_memory[];
+  const uint32_t table = ptx::shared_address(shared_memory);
+  const Weight& w = p.w;
+  const int rank = static_cast<int>(blockIdx.x) % layout.split;
+  const uint32_t first_tile = blockIdx.x / layout.split;
+  const Block block{layout, x_map, code_map, table + traits_of(kCodes).table_bytes, table + layout.barrier_offset,
+                    rank, rank * layout.steps / layout.split, (rank + 1) * layout.steps / layout.split};
+  // Through a shuffle, so that the compiler knows it is the same for the whole warp.
+  const bool loads = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0) == 0;
+
+  Loader<kTileM, kColumns> loader(block, first_tile);
+  if (threadIdx.x < layout.stages) {
+    const Cursor cursor{static_cast<int>(threadIdx.x)};
+    ptx::barrier_init(cursor.filled(block.barriers), 1);
+    ptx::barrier_init(cursor.free(block.barriers), static_cast<int>(blockDim.x) / kWarpSize);
+    ptx::fence_before_copy_engine();
+  }
+  if (threadIdx.x / kWarpSize == 1 && ptx::elect_one_lane()) {
+    ptx::prefetch_map(code_map);
+    ptx::prefetch_map(x_map);
+    const int n = corner_of<kTileM>(first_tile, layout).n;
+    for (int step = block.first_step; step < min(block.end_step, block.first_step + layout.prefetch_steps); ++step) {
+      ptx::prefetch_box_to_l2(code_map, step * layout.code_bytes, n);
+    }
+  }
+  __syncthreads();
+  ptx::wait_for_previous_kernel();
+  if (layout.early == 1) ptx::let_next_kernel_start();
+
+  Decoder<T, kCodes> decoder(w);
+  if (loads) {
+#pragma unroll 1
+    for (int stage = 1; stage < layout.stages; ++stage) loader.fill_next_stage(block);
+  }
+  if constexpr (traits_of(kCodes).table_bytes > 0) {
+    decoder.prepare(w, table);
+    __syncthreads();
+  }
+  uint32_t own_codes[2];
+  for (int i = 0; i < 2; ++i) {
+    const uint32_t offset = own_row(i) * layout.code_pitch;
+    // The swizzle flips the address's bits from 4 up with its bits from 7 up.
+    own_codes[i] = 2 * kTileM * kColumns + (kSwizzle == 0 ? offset : offset ^ (offset >> 3 & (kSwizzle - 16)));
+  }
+
+  Cursor cursor;
+#pragma unroll 1
+  for (uint32_t tile = first_tile; tile < layout.m_tiles * layout.n_tiles; tile += layout.clusters) {
+    const Corner corner = corner_of<kTileM>(tile, layout);
+    int rows[2];
+    PendingFloat bias[2];
+    for (int i = 0; i < 2; ++i) {
+      rows[i] = min(corner.n + own_row(i), static_cast<int>(w.n) - 1);
+      bias[i] = request_bias(p, rows[i]);
+    }
+    Scaler scaler(w, rows, block.first_step * kColumns);
+    scaler.fit_range(w, decoder, block.first_step * kColumns, block.end_step * kColumns);
+
+    float sums[kTileM / 2] = {};
+    uint32_t held = 0;  // the barrier of the stage that the product in flight reads
+#pragma unroll 1
+    for (int step = block.first_step; step < block.end_step; ++step) {
+      const uint32_t stage = block.ring + cursor.slot * layout.stage_bytes;
+      const uint64_t x = ptx::swizzled_operand(stage);
+      const auto enter_span_at = [&](int col) {
+        if (col % kSpan != 0) return;
+        scaler.enter_span(w, decoder, (step - block.first_step) * (kColumns / kSpan) + col / kSpan, step * kColumns + col);
+      };
+      enter_span_at(0);
+      ptx::barrier_wait(cursor.filled(block.barriers), cursor.lap);
+#pragma unroll
+      for (int unit = 0; unit < kColumns / kUnitWeights; ++unit) {
+        // This unit is decoded while the last one's products run.
+        const Unit decoded[2] = {decoder.decode(SharedRow<kSwizzle != 0>{stage + own_codes[0]}, unit),
+                                 decoder.decode(SharedRow<kSwizzle != 0>{stage + own_codes[1]}, unit)};
+        uint32_t weights[2][4];
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          if (unit + half > 0) enter_span_at(unit * kUnitWeights + 16 * half);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            weights[half][i] = scaler.apply(decoded[i % 2].pairs[2 * half + i / 2], i % 2);
+            ptx::pin(weights[half][i]);
+          }
+        }
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const int col = unit * kUnitWeights + 16 * half;
+          ptx::wgmma<T>(sums, weights[half], x + (col / kBoxColumns * kBoxColumns * kTileM + col % kBoxColumns) / 8);
+        }
+        ptx::wgmma_commit();
+        ptx::wgmma_wait<1>();
+        if (unit == 0 && held != 0 && lane_index() == 0) ptx::barrier_arrive(held);
+      }
+      held = cursor.free(block.barriers);
+      cursor.advance(layout);
+      if (loads) loader.fill_next_stage(block);
+    }
+    ptx::wgmma_wait<0>();
+    if (lane_index() == 0) ptx::barrier_arrive(held);
+    if (layout.early != 1 && tile + layout.clusters >= layout.m_tiles * layout.n_tiles) ptx::let_next_kernel_start();
+
+    const float units[2] = {scaler.row_unit(0), scaler.row_unit(1)};
+#pragma unroll
+    for (int i = 0; i < kTileM / 2; ++i) {
+      ptx::pin(sums[i]);
+      sums[i] *= units[i / 2 % 2];
+    }
+    const TileWriter<T> writer(p, corner, bias);
+    if (layout.split == 1 && layout.stores_pairs) {
+#pragma unroll
+      for (int eighth = 0; eighth < kTileM / 8; ++eighth) writer.store_pairs(p, eighth, sums + 4 * eighth);
+    } else {
+      store_through_ring<T, kTileM>(p, block, writer, sums);
+    }
+  }
+}
+
+template <int32_t kInputDtype>
+Entry& find_entry(int instance, int tile_m) {
+  using T = std::conditional_t<kInputDtype == BITROOF_BF16, Bf16, F16>;
+  return [&]<size_t... kLines>(std::index_sequence<kLines...>) -> Entry& {
+    static constexpr Entry& (*kEntries[][4])() = {
+        {entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 16>>, entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 32>>,
+         entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 64>>, entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 128>>}...};
+    return kEntries[instance][std::countr_zero(static_cast<unsigned>(tile_m / 16))]();
+  }(std::make_index_sequence<kInstances.size()>());
+}
+
+}  // namespace bitroof::cuda::wgmma

@@ -1,0 +1,50 @@
+// What the wgmma kernel's host and device sides share.
+#pragma once
+
+#include "cuda/instances.h"
+#include "cuda/launch.h"
+
+namespace bitroof::cuda::wgmma {
+
+inline constexpr int kGroupThreads = 128;  // a warpgroup
+inline constexpr int kGroupRows = 64;      // of W
+inline constexpr int kMaxGroups = 4;
+inline constexpr int kBoxColumns = 64;  // of x: the 128 bytes that the swizzle spans
+
+BITROOF_HOST_DEVICE constexpr int stage_columns(Codes codes) {
+  return traits_of(codes).bits == 8 ? 64 : 128;
+}
+
+// The bytes of each row of codes in a stage, if the copy engine swizzles them; otherwise 0, and
+// rows are an odd multiple of 16 bytes apart. Either way eight rows fall in different banks.
+BITROOF_HOST_DEVICE constexpr int swizzle_bytes(Codes codes) {
+  const int bytes = stage_columns(codes) * traits_of(codes).bits / 8;
+  return bytes == 32 || bytes == 64 ? bytes : 0;
+}
+
+// Offsets are bytes of shared memory. The decoder's table comes first, then the ring of stages,
+// then the barriers. A stage holds x, then codes.
+struct Layout {
+  uint32_t m_tiles, n_tiles;
+  uint32_t band;      // see tile_position
+  uint32_t clusters;  // in the grid; each takes every `clusters`th tile
+  int split;          // blocks of a cluster, along K
+  int steps;          // stages of K in all
+  int stages;         // in the ring
+  int code_bytes;     // of one row in one stage
+  int code_pitch;
+  int stage_bytes;
+  int barrier_offset;
+  int shared_bytes;
+  // y has x's dtype, and neighbours along N can be stored together. Other outputs, and split sums,
+  // pass through the ring, so each cluster then takes one tile.
+  bool stores_pairs;
+  int prefetch_steps;
+  int early;
+};
+
+// Defined for each 16-bit dtype by its own source file, so that they compile side by side.
+template <int32_t kInputDtype>
+Entry& find_entry(int instance, int tile_m);
+
+}  // namespace bitroof::cuda::wgmma

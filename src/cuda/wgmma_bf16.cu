@@ -1,0 +1,7 @@
+#include "cuda/wgmma.cuh"
+
+namespace bitroof::cuda::wgmma {
+
+template Entry& find_entry<BITROOF_BF16>(int instance, int tile_m);
+
+}  // namespace bitroof::cuda::wgmma
