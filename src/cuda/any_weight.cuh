@@ -86,8 +86,7 @@ class RowReader {
   BITROOF_DEVICE void enter_group(const Weight& w, int k) {
     const Affine affine = load_affine(w, n_, k);
     affine_ = {affine.scale * factor_, affine.shift * factor_};
-    group_end_ =
-        min((group_of(w, k) + 1) * static_cast<int>(w.scale.group_cols), static_cast<int>(w.k));
+    group_end_ = min(round_up(k + 1, static_cast<int>(w.scale.group_cols)), static_cast<int>(w.k));
   }
 
   int n_;
@@ -107,7 +106,7 @@ BITROOF_DEVICE Run load_run(const Matrix& matrix, int64_t row, int col) {
       raw[i] = col + i < matrix.cols ? load_raw(start, matrix.dtype, i * matrix.col_stride) : 0;
     }
 #pragma unroll
-    for (int i = 0; i < kRunLength; ++i) run.values[i] = to_float(matrix.dtype, raw[i]);
+    for (int i = 0; i < kRunLength; ++i) run.values[i] = to_wide_float(matrix.dtype, raw[i]);
   } else if (matrix.dtype == BITROOF_F32) {
     const uint4 halves[2] = {reinterpret_cast<const uint4*>(start)[0],
                              reinterpret_cast<const uint4*>(start)[1]};

@@ -5,7 +5,8 @@
 // shuffling. All four lanes read the whole unit, which shared memory broadcasts.
 //
 // A decoder is constructed after the wait for the previous kernel; then the whole block calls
-// prepare() and synchronizes. decode() gives value / unit + offset.
+// prepare() and synchronizes. decode(read(row, index)) gives value / unit + offset; the two steps
+// are apart so that a kernel can read ahead.
 #pragma once
 
 #include "cuda/instances.h"
@@ -39,10 +40,6 @@ struct DecoderBase {
   BITROOF_DEVICE void prepare(const Weight& /*w*/, uint32_t /*table*/) {}
 };
 
-// Integers are written into the mantissa of this power of two, whose last place is 1.
-template <class T>
-inline constexpr float kIntegerBase = kIsBf16<T> ? 128.0F : 1024.0F;
-
 template <class T, Codes kCodes>
 struct Decoder;
 
@@ -50,28 +47,37 @@ template <class T>
 struct Decoder<T, Codes::kInt4> : DecoderBase {
   static constexpr bool kHasOffset = true;
   uint32_t offset_pair;
-  uint32_t own_bytes = 0x40 + 0x11 * lane_in_quad();
+  uint32_t own_bytes = kept(0x40U + 0x11 * lane_in_quad());
 
   BITROOF_DEVICE explicit Decoder(const Weight& w) {
-    // Flipping the sign bit of a signed code adds 8, so the offset is also the mask to flip.
-    offset = kIntegerBase<T> + (w.code_type == BITROOF_CODE_SIGNED ? 8.0F : 0.0F);
-    offset_pair = Pairs<T>::both(offset);
+    // Codes go into the mantissa of the power of two whose bit 3 is worth 1. Flipping the sign bit
+    // of a signed code adds 8, so the offset is also the mask to flip.
+    offset = (kIsBf16<T> ? 16.0F : 128.0F) + (w.code_type == BITROOF_CODE_SIGNED ? 8.0F : 0.0F);
+    offset_pair = kept(Pairs<T>::both(offset));
     largest = 15;
   }
 
   template <class Row>
-  BITROOF_DEVICE Unit decode(Row row, int index) const {
-    const auto words = row.template read<uint4>(16 * index);
-    const uint32_t bytes[2] = {ptx::permute(words.x, words.y, own_bytes),
-                               ptx::permute(words.z, words.w, own_bytes)};
-    Unit out;
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      // byte · 0x1001 has the low nibble at bit 0 and the high one at bit 16.
-      const uint32_t spread = __dp2a_lo(0x1001U << 16 * (j % 2), bytes[j / 2], 0U);
-      out.pairs[j] = ptx::mask_and_flip(spread, 0x000F000F, offset_pair);
-    }
-    return out;
+  BITROOF_DEVICE uint4 read(Row row, int index) const {
+    return row.template read<uint4>(16 * index);
+  }
+
+  BITROOF_DEVICE Unit decode(uint4 words) const {
+    const uint32_t low = ptx::permute(words.x, words.y, own_bytes);
+    const uint32_t high = ptx::permute(words.z, words.w, own_bytes);
+    return {pair(low, 0), pair(low, 1), pair(high, 0), pair(high, 1)};
+  }
+
+  // Eight neighbouring weights, for a kernel that can give each lane the matching inputs.
+  BITROOF_DEVICE Unit decode_word(uint32_t word) const {
+    return {pair(word, 0), pair(word, 1), pair(word, 2), pair(word, 3)};
+  }
+
+  BITROOF_DEVICE uint32_t pair(uint32_t word, int byte) const {
+    // byte · 0x8008 has the low nibble at bit 3 and the high one at bit 19.
+    const uint32_t factors = 0x8008U << 16 * (byte % 2);
+    const uint32_t spread = byte < 2 ? __dp2a_lo(factors, word, 0U) : __dp2a_hi(factors, word, 0U);
+    return ptx::mask_and_flip(spread, 0x00780078, offset_pair);
   }
 };
 
@@ -80,14 +86,21 @@ template <class Self>
 struct ByteDecoder : DecoderBase {
   // Permutation selectors: `pattern` as lane 0 would write it.
   static BITROOF_DEVICE uint32_t selector(uint32_t pattern) {
-    return pattern + 0x2222 * lane_in_quad();
+    return kept(pattern + 0x2222 * lane_in_quad());
   }
 
+  struct Bytes {
+    uint4 first, second;
+  };
+
   template <class Row>
-  BITROOF_DEVICE Unit decode(Row row, int index) const {
+  BITROOF_DEVICE Bytes read(Row row, int index) const {
+    return {row.template read<uint4>(32 * index), row.template read<uint4>(32 * index + 16)};
+  }
+
+  BITROOF_DEVICE Unit decode(const Bytes& bytes) const {
     const auto& self = static_cast<const Self&>(*this);
-    const auto first = row.template read<uint4>(32 * index);
-    const auto second = row.template read<uint4>(32 * index + 16);
+    const auto& [first, second] = bytes;
     return {self.convert(first.x, first.y), self.convert(first.z, first.w),
             self.convert(second.x, second.y), self.convert(second.z, second.w)};
   }
@@ -99,7 +112,7 @@ struct Decoder<T, Codes::kInt8> : ByteDecoder<Decoder<T, Codes::kInt8>> {
   uint32_t doubled = this->selector(0x1100);
 
   BITROOF_DEVICE explicit Decoder(const Weight& /*w*/) {
-    this->offset = kHasOffset ? kIntegerBase<T> + 128 : 0;
+    this->offset = kHasOffset ? 1024 + 128 : 0;
     this->largest = 128;
   }
 
@@ -183,7 +196,7 @@ struct LookupDecoder : DecoderBase {
   template <class EntryOf>
   BITROOF_DEVICE void fill(uint32_t table, int entries, EntryOf entry_of) {
     constexpr int kPiecesPerEntry = kEntryBytes / 16;
-    own_copy = table + 4 * lane_index();
+    own_copy = kept(table + 4 * lane_index());
     for (int piece = threadIdx.x; piece < entries * kPiecesPerEntry; piece += blockDim.x) {
       const uint32_t entry = entry_of(piece / kPiecesPerEntry);
       ptx::shared_at<uint4>(table + 16 * piece) = {entry, entry, entry, entry};
@@ -195,6 +208,7 @@ struct LookupDecoder : DecoderBase {
 template <class T, int kBits>
 struct PairLookupDecoder : LookupDecoder {
   static constexpr int kValues = 1 << kBits;
+  int own_bits = kept(2 * kBits * lane_in_quad());
   uint32_t own_entry = 0;  // loaded early, so that its latency overlaps the first copies
 
   BITROOF_DEVICE explicit PairLookupDecoder(const Weight& w) {
@@ -203,7 +217,7 @@ struct PairLookupDecoder : LookupDecoder {
   }
 
   BITROOF_DEVICE void prepare(const Weight& w, uint32_t table) {
-    float value = w.code_type == BITROOF_CODE_TABLE ? to_float(w.table.dtype, own_entry)
+    float value = w.code_type == BITROOF_CODE_TABLE ? to_wide_float(w.table.dtype, own_entry)
                                                     : integer_value(w, lane_index() % kValues);
     choose_unit(w, max_over_lanes<kValues>(fabsf(value)));
     value = __fdividef(value, unit);
@@ -213,9 +227,13 @@ struct PairLookupDecoder : LookupDecoder {
     });
   }
 
-  template <class Row>
-  BITROOF_DEVICE Unit decode(Row row, int index) const {
+  struct Words {
     uint32_t words[kBits];
+  };
+
+  template <class Row>
+  BITROOF_DEVICE Words read(Row row, int index) const {
+    Words codes;
     if constexpr (kBits == 3) {
 #pragma unroll
       for (int i = 0; i < kBits; ++i) {
@@ -223,15 +241,18 @@ struct PairLookupDecoder : LookupDecoder {
         const int word = kBits * index + i;
         const auto piece = row.template read<uint4>(word / 4 * 16);
         const uint32_t parts[4] = {piece.x, piece.y, piece.z, piece.w};
-        words[i] = parts[word % 4];
+        codes.words[i] = parts[word % 4];
       }
     } else {
-      using Words = std::conditional_t<kBits == 4, uint4, uint2>;
-      const auto loaded = row.template read<Words>(4 * kBits * index);
-      memcpy(words, &loaded, sizeof(words));
+      using Vector = std::conditional_t<kBits == 4, uint4, uint2>;
+      codes = bit_cast<Words>(row.template read<Vector>(4 * kBits * index));
     }
+    return codes;
+  }
+
+  BITROOF_DEVICE Unit decode(Words codes) const {
+    auto& words = codes.words;
     // Bring this lane's pair j to byte kBits · j. At 4 bits, the dot product can pick it instead.
-    const int own_bits = 2 * kBits * lane_in_quad();
     if constexpr (kBits < 4) {
 #pragma unroll
       for (int i = 0; i < kBits; ++i) {
@@ -276,32 +297,25 @@ struct Decoder<T, Codes::kLookupAnyWidth> : LookupDecoder {
     fill(table, 1 << bits, [&](int code) { return Pairs<T>::both(code_value(w, code) / unit); });
   }
 
-  BITROOF_DEVICE Unit decode(SharedRow<false> row, int index) const {
-    const uint32_t mask = (1U << bits) - 1;
-    const auto look_up = [&](uint32_t code) {
-      return ptx::shared_at<uint32_t>((code & mask) * kEntryBytes + own_copy);
-    };
-    Unit out;
+  // Each register begins with a pair's two codes.
+  BITROOF_DEVICE Unit read(SharedRow<false> row, int index) const {
+    Unit codes;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const int bit = (8 * j + 2 * lane_in_quad()) * bits;
       const int word = 4 * (index * bits + bit / 32);
-      const uint32_t codes =
-          __funnelshift_r(row.read<uint32_t>(word), row.read<uint32_t>(word + 4), bit);
-      out.pairs[j] = ptx::permute(look_up(codes), look_up(codes >> bits), 0x5410);
+      codes.pairs[j] = __funnelshift_r(row.read<uint32_t>(word), row.read<uint32_t>(word + 4), bit);
     }
-    return out;
+    return codes;
+  }
+
+  BITROOF_DEVICE Unit decode(Unit codes) const {
+    const auto look_up = [&](uint32_t code) {
+      return ptx::shared_at<uint32_t>((code & ((1U << bits) - 1)) * kEntryBytes + own_copy);
+    };
+    for (uint32_t& pair : codes.pairs) pair = ptx::permute(look_up(pair), look_up(pair >> bits), 0x5410);
+    return codes;
   }
 };
-
-// value / unit, exactly.
-template <class T, Codes kCodes, class Row>
-BITROOF_DEVICE Unit decode_values(const Decoder<T, kCodes>& decoder, Row row, int index) {
-  Unit unit = decoder.decode(row, index);
-  if constexpr (Decoder<T, kCodes>::kHasOffset) {
-    for (uint32_t& pair : unit.pairs) pair = Pairs<T>::subtract(pair, Pairs<T>::both(decoder.offset));
-  }
-  return unit;
-}
 
 }  // namespace bitroof::cuda

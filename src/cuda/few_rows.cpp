@@ -27,16 +27,15 @@ Layout make_layout(const Problem& p, const Instance& instance, const Schedule& s
   layout.code_bytes = columns * p.w.bits / 8;
   // Odd multiples of 16 bytes put eight rows in different banks.
   layout.code_pitch = layout.code_bytes | 16;
-  layout.x_pitch = 2 * columns + 16;
+  layout.x_pitch = 2 * columns + (reads_whole_words(instance.codes) ? 64 : 16);
   layout.x_offset = tile_n * layout.code_pitch;
-  layout.factor_offset = layout.x_offset + rows_m * layout.x_pitch;
-  layout.stage_bytes = layout.factor_offset + spans_per_chunk(instance) * kThreads * 8;
+  layout.stage_bytes = layout.x_offset + rows_m * layout.x_pitch;
   layout.sum_offset = traits_of(instance.codes).table_bytes +
-                      std::min(layout.stages, layout.steps) * layout.stage_bytes;
+                      std::min(layout.stages, layout.steps) * layout.stage_bytes + 16;
   layout.sum_pitch = 4 * (tile_n / schedule.split + 4);
   layout.shared_bytes = layout.sum_offset + k_warps * schedule.split * rows_m * layout.sum_pitch;
   layout.prefetch_steps = g_prefetch;
-  layout.early = g_early;
+  layout.factors = factor_layout(p.w);
   return layout;
 }
 

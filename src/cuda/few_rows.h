@@ -7,21 +7,27 @@
 namespace bitroof::cuda::few_rows {
 
 inline constexpr int kWarps = 8;
-inline constexpr int kThreads = 32 * kWarps;
+inline constexpr int kThreadsLog2 = 8;
+inline constexpr int kThreads = 1 << kThreadsLog2;
 inline constexpr int kWarpRows = 32;  // of W
-inline constexpr int kMaxStages = 6;
+inline constexpr int kMaxStages = 5;
 
 // The columns that one warp takes from one stage: at most 64 bytes of each row.
 BITROOF_HOST_DEVICE constexpr int chunk_columns(Codes codes) {
   return traits_of(codes).bits >= 1 && traits_of(codes).bits <= 4 ? 128 : 64;
 }
 
-BITROOF_HOST_DEVICE constexpr int spans_per_chunk(Instance instance) {
-  return instance.span == 0 ? 0 : ceil_div(chunk_columns(instance.codes), instance.span);
+// What the register budget allows.
+BITROOF_HOST_DEVICE constexpr int blocks_per_processor(int span, int tile_m) {
+  return span == 0 && tile_m == 8 ? 3 : 2;
 }
 
+// Int4 gives each lane a whole word, which is cheaper to decode. Its inputs are then read 16 bytes
+// at a time rather than by ldmatrix, and need another padding to stay free of bank conflicts.
+BITROOF_HOST_DEVICE constexpr bool reads_whole_words(Codes codes) { return codes == Codes::kInt4; }
+
 // Offsets are bytes of shared memory. The decoder's table comes first, then the ring of stages,
-// then the partial sums. A stage holds codes, then x, then each span's scale and shift.
+// then a barrier and the partial sums. A stage holds codes, then x.
 struct Layout {
   uint32_t m_tiles, n_tiles;
   int k_warps_log2;  // warps side by side along K; the others are stacked along N
@@ -30,11 +36,11 @@ struct Layout {
   int stages;        // in the ring
   int code_bytes;    // of one row in one stage
   int code_pitch, x_pitch;
-  int x_offset, factor_offset, stage_bytes;
+  int x_offset, stage_bytes;
   int sum_offset, sum_pitch;
   int shared_bytes;
   int prefetch_steps;
-  int early;
+  FactorLayout factors;
 };
 
 // Defined for each 16-bit dtype by its own source file, so that they compile side by side.

@@ -165,7 +165,7 @@ BITROOF_DEVICE void multiply_tile(const Problem& p, const float* code_values, in
   const int n = first_n + row;
   if (n < w.n) {
     const float scale = scales_after_sum(w) ? load_affine(w, n, 0).scale : 1.0F;
-    const float bias = bias_value(p, request_bias(p, n));
+    const float bias = p.bias.data != nullptr ? load(p.bias, n) : 0.0F;
     for (int m = threadIdx.x / kTileN; m < Product::kTileM && first_m + m < p.x.rows;
          m += kThreads / kTileN) {
       float sum = 0;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/decoders.cuh"
+#include "cuda/factors.cuh"
 #include "cuda/tiles.cuh"
 
 namespace bitroof::cuda {
@@ -19,37 +20,52 @@ class GroupScaler {
   static constexpr bool kCentres = kCodes != Codes::kE4m3 && kCodes != Codes::kE5m2;
 
  public:
-  BITROOF_DEVICE GroupScaler(const Weight& w, const int (&rows)[2], int first_k) {
-    for (int i = 0; i < 2; ++i) grid_rows_[i] = grid_row(w, rows[i]);
-    request_batch(w, first_k);
+  BITROOF_DEVICE GroupScaler(const FactorLayout& layout, const uint32_t (&rows)[2]) : pending_(layout, rows) {}
+
+  BITROOF_DEVICE void prefetch(const Weight& w, const FactorLayout& layout, int k) const {
+    pending_.prefetch(w, layout, pending_.group_of(w, layout, k));
+  }
+
+  // The batch that starts at column k.
+  BITROOF_DEVICE void request(const Weight& w, const FactorLayout& layout, int k) {
+    pending_.request(w, layout, pending_.group_of(w, layout, k + lane_in_quad() * kSpan));
   }
 
   // Keeps the weights in columns [first_k, end_k) within f16's range.
-  BITROOF_DEVICE void fit_range(const Weight& w, const Decoder<T, kCodes>& decoder, int first_k,
-                                int end_k) {
+  BITROOF_DEVICE void fit_range(const Weight& w, const FactorLayout& layout, const Decoder<T, kCodes>& decoder,
+                                int first_k, int end_k) {
     if (kIsBf16<T> || (is_integer(w) && w.scale.values.dtype == BITROOF_F16)) return;
+    constexpr int kInFlight = 4;
     float bounds[2] = {};
-    const int last_group = group_of(w, end_k - 1);
-#pragma unroll 4
-    for (int group = group_of(w, first_k) + lane_in_quad(); group <= last_group; group += 4) {
-      for (int i = 0; i < 2; ++i) {
-        const Affine affine = finish(w, request(w, i, group));
-        bounds[i] = fmaxf(bounds[i], fabsf(affine.scale * decoder.unit) * decoder.largest + fabsf(affine.shift));
+    const uint32_t last_group = pending_.group_of(w, layout, end_k - 1);
+#pragma unroll 1
+    for (uint32_t group = pending_.group_of(w, layout, first_k); group <= last_group; group += 4 * kInFlight) {
+      PendingAffines<2> scans[kInFlight] = {pending_, pending_, pending_, pending_};
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j) scans[j].request(w, layout, min(group + 4 * j + lane_in_quad(), last_group));
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j) {
+        Affine affines[2];
+        scans[j].get(w, affines);
+        for (int i = 0; i < 2; ++i) {
+          bounds[i] = fmaxf(bounds[i], fabsf(affines[i].scale * decoder.unit) * decoder.largest + fabsf(affines[i].shift));
+        }
       }
     }
-    for (int i = 0; i < 2; ++i) inverse_units_[i] = 1.0F / f16_row_unit(max_over_lanes<4>(bounds[i]));
+    for (int i = 0; i < 2; ++i) inverse_units_[i] = invert_power_of_two(f16_row_unit(max_over_lanes<4>(bounds[i])));
   }
 
   // What the row's sums must be multiplied by.
-  [[nodiscard]] BITROOF_DEVICE float row_unit(int i) const {
-    return kIsBf16<T> ? 1.0F : 1.0F / inverse_units_[i];
+  BITROOF_DEVICE void get_row_units(const Weight& /*w*/, float (&units)[2]) const {
+    for (int i = 0; i < 2; ++i) units[i] = kIsBf16<T> ? 1.0F : invert_power_of_two(inverse_units_[i]);
   }
 
-  // Moves on to span number `span` since first_k, which starts at column k.
-  BITROOF_DEVICE void enter_span(const Weight& w, const Decoder<T, kCodes>& decoder, uint32_t span, int k) {
+  // Moves on to the tile's span number `span`, which starts at column k.
+  BITROOF_DEVICE void enter_span(const Weight& w, const FactorLayout& layout, const Decoder<T, kCodes>& decoder,
+                                 uint32_t span, int k) {
     if (span % 4 == 0) {
-      convert_batch(w, decoder);
-      request_batch(w, k + 4 * kSpan);
+      convert_batch(w, layout, decoder);
+      request(w, layout, k + 4 * kSpan);
     }
     for (int i = 0; i < 2; ++i) current_.factors[i] = __shfl_sync(kAllLanes, batch_.factors[i], span, 4);
     if constexpr (kCentres) current_.centres = __shfl_sync(kAllLanes, batch_.centres, span, 4);
@@ -61,9 +77,6 @@ class GroupScaler {
   }
 
  private:
-  struct Request {
-    PendingFloat scale, shift;
-  };
   struct Converted {
     uint32_t factors[2];  // scale and residual shift, for each row
     uint32_t centres;     // of both rows
@@ -74,29 +87,21 @@ class GroupScaler {
     return bit_cast<uint32_t>(half == 0 ? Native(both.x, both.x) : Native(both.y, both.y));
   }
 
-  BITROOF_DEVICE Request request(const Weight& w, int i, int group) const {
-    return {request_factor(w.scale, grid_rows_[i], group),
-            has_shift(w) ? request_factor(w.shift, grid_rows_[i], group) : PendingFloat{}};
+  static BITROOF_DEVICE float invert_power_of_two(float value) {
+    return bit_cast<float>(0x7F000000 - bit_cast<uint32_t>(value));
   }
 
-  static BITROOF_DEVICE Affine finish(const Weight& w, const Request& request) {
-    return make_affine(w, request.scale.get(w.scale.values.dtype),
-                       has_shift(w) ? request.shift.get(w.shift.values.dtype) : 0.0F);
-  }
-
-  BITROOF_DEVICE void request_batch(const Weight& w, int k) {
-    const int group = group_of(w, k + lane_in_quad() * kSpan);
-    for (int i = 0; i < 2; ++i) requests_[i] = request(w, i, group);
-  }
-
-  BITROOF_DEVICE void convert_batch(const Weight& w, const Decoder<T, kCodes>& decoder) {
+  BITROOF_DEVICE void convert_batch(const Weight& w, const FactorLayout& layout, const Decoder<T, kCodes>& decoder) {
+    // Adding this rounds to an integer.
+    constexpr float kRounder = 0x1.8p23F;
+    Affine affines[2];
+    pending_.get(w, affines);
     float centres[2] = {};
     for (int i = 0; i < 2; ++i) {
-      Affine affine = finish(w, requests_[i]);
-      if (kCentres && is_integer(w)) {
-        const float lowest = w.code_type == BITROOF_CODE_SIGNED ? -static_cast<float>(1 << (w.bits - 1)) : 0.0F;
-        const float highest = lowest + static_cast<float>((1 << w.bits) - 1);
-        centres[i] = fminf(fmaxf(rintf(__fdividef(-affine.shift, affine.scale)), lowest), highest);
+      Affine& affine = affines[i];
+      if constexpr (kCentres) {
+        const float nearest = fmaf(-affine.shift, ptx::rough_reciprocal(affine.scale), kRounder) - kRounder;
+        centres[i] = fminf(fmaxf(nearest, layout.lowest_centre), layout.highest_centre);
         affine.shift += centres[i] * affine.scale;
       }
       const float factor = kIsBf16<T> ? 1.0F : inverse_units_[i];
@@ -105,9 +110,8 @@ class GroupScaler {
     batch_.centres = P::make(centres[0] + decoder.offset, centres[1] + decoder.offset);
   }
 
-  int grid_rows_[2];
+  PendingAffines<2> pending_;
   float inverse_units_[2] = {1.0F, 1.0F};
-  Request requests_[2];
   Converted batch_{}, current_{};
 };
 
@@ -115,26 +119,30 @@ class GroupScaler {
 template <class T, Codes kCodes>
 class RowScaler {
  public:
-  BITROOF_DEVICE RowScaler(const Weight& w, const int (&rows)[2], int /*first_k*/) : dtype_(w.scale.values.dtype) {
-    for (int i = 0; i < 2; ++i) scales_[i] = request_factor(w.scale, grid_row(w, rows[i]), 0);
-  }
+  BITROOF_DEVICE RowScaler(const FactorLayout& layout, const uint32_t (&rows)[2]) : pending_(layout, rows) {}
 
-  BITROOF_DEVICE void fit_range(const Weight& /*w*/, const Decoder<T, kCodes>& decoder, int /*first_k*/, int /*end_k*/) {
+  BITROOF_DEVICE void prefetch(const Weight& /*w*/, const FactorLayout& /*layout*/, int /*k*/) const {}
+
+  BITROOF_DEVICE void request(const Weight& w, const FactorLayout& layout, int /*k*/) { pending_.request(w, layout, 0); }
+
+  BITROOF_DEVICE void fit_range(const Weight& /*w*/, const FactorLayout& /*layout*/, const Decoder<T, kCodes>& decoder,
+                                int /*first_k*/, int /*end_k*/) {
     unit_ = decoder.unit;
     offsets_ = Pairs<T>::both(decoder.offset);
   }
 
-  [[nodiscard]] BITROOF_DEVICE float row_unit(int i) const { return scales_[i].get(dtype_) * unit_; }
-
-  BITROOF_DEVICE void enter_span(const Weight& /*w*/, const Decoder<T, kCodes>& /*decoder*/, uint32_t /*span*/, int /*k*/) {}
+  BITROOF_DEVICE void get_row_units(const Weight& w, float (&units)[2]) const {
+    Affine affines[2];
+    pending_.get(w, affines);
+    for (int i = 0; i < 2; ++i) units[i] = affines[i].scale * unit_;
+  }
 
   [[nodiscard]] BITROOF_DEVICE uint32_t apply(uint32_t decoded, int /*i*/) const {
     return Decoder<T, kCodes>::kHasOffset ? Pairs<T>::subtract(decoded, offsets_) : decoded;
   }
 
  private:
-  int32_t dtype_;
-  PendingFloat scales_[2];
+  PendingAffines<2> pending_;
   float unit_ = 1;
   uint32_t offsets_ = 0;
 };

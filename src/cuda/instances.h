@@ -1,7 +1,9 @@
 // The weight types that the tuned kernels are compiled for.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <optional>
 
 #include "format/weight.h"
@@ -83,10 +85,53 @@ inline bool fits_span(int span, const Weight& w) {
   return span != 0 && w.scale.group_cols % span == 0;
 }
 
+// Division by a run-time constant as a multiplication, exact for dividends below 2^30.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(int64_t divisor)
+      : shift_(static_cast<int>(std::bit_width(static_cast<uint64_t>(divisor - 1)))),
+        multiplier_(static_cast<uint32_t>(ceil_div(int64_t{1} << (31 + shift_), divisor))) {}
+
+  [[nodiscard]] BITROOF_HOST_DEVICE uint32_t divide(uint32_t dividend) const {
+    return static_cast<uint32_t>(uint64_t{2 * dividend} * multiplier_ >> 32) >> shift_;
+  }
+
+ private:
+  int shift_ = 0;
+  uint32_t multiplier_ = 0;
+};
+
+struct GridPitch {
+  uint32_t row, col;  // bytes
+};
+
+// The weight's grids, prepared so that finding a group's factors takes few instructions.
+struct FactorLayout {
+  Divisor group_rows, group_cols;
+  GridPitch scale, shift;
+  float lowest_centre, highest_centre;  // the range of integer codes; both 0 for other types
+};
+
+inline bool has_short_strides(const Grid& grid) {
+  return std::max(grid.values.row_stride, grid.values.col_stride) < int64_t{1} << 30;
+}
+
+inline FactorLayout factor_layout(const Weight& w) {
+  const auto pitch_of = [](const Matrix& values) {
+    return GridPitch{static_cast<uint32_t>(values.row_stride * dtype_bytes(values.dtype)),
+                     static_cast<uint32_t>(values.col_stride * dtype_bytes(values.dtype))};
+  };
+  const float count = is_integer(w) ? static_cast<float>(1 << w.bits) : 1.0F;
+  const float lowest = w.code_type == BITROOF_CODE_SIGNED ? -count / 2 : 0.0F;
+  return {Divisor(w.scale.group_rows), Divisor(w.scale.group_cols), pitch_of(w.scale.values),
+          pitch_of(w.shift.values), lowest, lowest + count - 1};
+}
+
 // The line of kInstances for a product, if the tuned kernels can read its operands in place.
 inline std::optional<int> find_instance(const Weight& w, const Matrix& x) {
   if (dtype_bytes(x.dtype) != 2 || !has_aligned_rows(x, 16) || !has_aligned_rows(w, 16) ||
-      has_coarse_factors(w)) {
+      has_coarse_factors(w) || !has_short_strides(w.scale) || !has_short_strides(w.shift)) {
     return std::nullopt;
   }
   for (int line = 0; const Instance& instance : kInstances) {

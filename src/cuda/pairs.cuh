@@ -32,6 +32,13 @@ struct Pairs {
   }
 };
 
+// Hides how a value was computed, so that the compiler keeps it rather than recompute it in a loop.
+template <class Value>
+BITROOF_DEVICE Value kept(Value value) {
+  ptx::pin(value);
+  return value;
+}
+
 BITROOF_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
 // In tensor-core fragments, each run of four lanes (a quad) shares a row.

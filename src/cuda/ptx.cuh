@@ -24,6 +24,11 @@ namespace ptx {
 
 // ---- Registers
 
+// Keeps the compiler from moving a register's reads or writes across this point.
+BITROOF_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)); }
+BITROOF_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)); }
+BITROOF_DEVICE void pin(int& value) { asm volatile("" : "+r"(value)); }
+
 // Unlike __byte_perm, bit 3 of a selector nibble replicates the byte's sign.
 BITROOF_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t result;
@@ -35,6 +40,13 @@ BITROOF_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) 
 BITROOF_DEVICE uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t flip) {
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(value), "r"(mask), "r"(flip));
+  return result;
+}
+
+// Within an ulp, and infinite for subnormals.
+BITROOF_DEVICE float rough_reciprocal(float value) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
   return result;
 }
 
@@ -150,48 +162,59 @@ BITROOF_DEVICE void let_next_kernel_start() {
 }
 
 // Safe before wait_for_previous_kernel, since L2 sees every write.
-BITROOF_DEVICE void prefetch_line_to_l2(const void* address) {
+BITROOF_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Likewise. The address and the size are multiples of 16.
-BITROOF_DEVICE void prefetch_to_l2([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#endif
-}
+// ---- Clusters and transaction barriers
 
-// ---- Clusters. The planner asks for more than one block only from sm_90 on.
-
-// Says that this block has started, and orders no memory.
-BITROOF_DEVICE void cluster_announce() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-#endif
-}
-
-BITROOF_DEVICE void cluster_wait() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.wait;" ::: "memory");
-#endif
-}
-
-BITROOF_DEVICE void cluster_sync() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-#endif
-}
-
-// Stores at `address` in the shared memory of block `rank` of the cluster.
-BITROOF_DEVICE void store_in_cluster(uint32_t address, [[maybe_unused]] int rank, float value) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile(
-      "{ .reg .b32 to; mapa.shared::cluster.u32 to, %0, %1; st.shared::cluster.f32 [to], %2; }" ::"r"(address),
-      "r"(rank), "f"(value)
-      : "memory");
+inline constexpr bool kHasClusters = true;
 #else
-  shared_at<float>(address) = value;
+inline constexpr bool kHasClusters = false;  // and nothing below may be used
 #endif
+
+inline constexpr int kBarrierBytes = 8;
+
+// Other blocks may use the barrier after the next cluster_arrive and cluster_wait.
+BITROOF_DEVICE void barrier_init(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(barrier),
+               "r"(arrivals)
+               : "memory");
+}
+
+BITROOF_DEVICE void barrier_arrive_expecting(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// Returns once the phase with this parity is complete.
+BITROOF_DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// Orders no memory, which spares a fence across the whole device.
+BITROOF_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+
+BITROOF_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+BITROOF_DEVICE uint32_t in_block(uint32_t address, int rank) {
+  uint32_t mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+// Stores in the shared memory of block `rank`, and reports the bytes to that block's barrier.
+BITROOF_DEVICE void send(uint32_t address, int rank, uint32_t barrier, float value) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];" ::"r"(
+                   in_block(address, rank)),
+               "r"(in_block(barrier, rank)), "f"(value)
+               : "memory");
 }
 
 }  // namespace ptx

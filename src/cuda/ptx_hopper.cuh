@@ -1,4 +1,4 @@
-// The inline PTX that only sm_90a has: transaction barriers, the copy engine and wgmma.
+// The inline PTX that only sm_90a has: the copy engine and wgmma.
 #pragma once
 
 #include <cuda.h>
@@ -7,12 +7,6 @@
 
 namespace bitroof::cuda::ptx {
 
-inline constexpr int kBarrierBytes = 8;
-
-BITROOF_DEVICE void barrier_init(uint32_t barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-}
-
 // Orders this thread's earlier accesses to shared memory before the copy engine's.
 BITROOF_DEVICE void fence_before_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -20,21 +14,6 @@ BITROOF_DEVICE void fence_before_copy_engine() {
 
 BITROOF_DEVICE void barrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
-BITROOF_DEVICE void barrier_arrive_expecting(uint32_t barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
-               : "memory");
-}
-
-// Returns once the phase with this parity is complete.
-BITROOF_DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
-  asm volatile(
-      "{ .reg .pred done;\n"
-      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "@!done bra again; }" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
 }
 
 // True in one lane of a converged warp. The compiler then issues copies without a loop over lanes.
@@ -63,11 +42,11 @@ BITROOF_DEVICE void prefetch_box_to_l2(const CUtensorMap& map, int col, int row)
                : "memory");
 }
 
-BITROOF_DEVICE void store_in_cluster(uint32_t address, int rank, float4 values) {
+BITROOF_DEVICE void send(uint32_t address, int rank, uint32_t barrier, float4 values) {
   asm volatile(
-      "{ .reg .b32 to; mapa.shared::cluster.u32 to, %0, %1;\n"
-      "st.shared::cluster.v4.f32 [to], {%2, %3, %4, %5}; }" ::"r"(address),
-      "r"(rank), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, "
+      "[%1];" ::"r"(in_block(address, rank)),
+      "r"(in_block(barrier, rank)), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
       : "memory");
 }
 
@@ -80,10 +59,6 @@ template <int kPending>
 BITROOF_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
-
-// Keeps the compiler from moving a register's reads or writes across this point.
-BITROOF_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-BITROOF_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // Describes rows of 128 bytes under the copy engine's 128-byte swizzle. Adding 1 moves 16 bytes on.
 BITROOF_DEVICE uint64_t swizzled_operand(uint32_t address) {
@@ -103,6 +78,7 @@ BITROOF_DEVICE void wgmma(float (&sums)[kCount], const uint32_t (&a)[4], uint64_
 #define BITROOF_SUMS_16(i) BITROOF_SUMS_8(i), BITROOF_SUMS_8((i) + 8)
 #define BITROOF_SUMS_32(i) BITROOF_SUMS_16(i), BITROOF_SUMS_16((i) + 16)
 #define BITROOF_SUMS_64(i) BITROOF_SUMS_32(i), BITROOF_SUMS_32((i) + 32)
+#define BITROOF_SUMS_128(i) BITROOF_SUMS_64(i), BITROOF_SUMS_64((i) + 64)
 #define BITROOF_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define BITROOF_NAMES_16 BITROOF_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define BITROOF_NAMES_32 \
@@ -111,6 +87,12 @@ BITROOF_DEVICE void wgmma(float (&sums)[kCount], const uint32_t (&a)[4], uint64_
   BITROOF_NAMES_32                                                                                 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, "   \
   "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define BITROOF_NAMES_128 BITROOF_NAMES_64 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76" \
+  ", %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89" \
+  ", %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102" \
+  ", %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115" \
+  ", %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define BITROOF_WGMMA(count, shape, types, operands)                                               \
   asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." types " {" BITROOF_NAMES_##count      \
                "}, " operands ", 1, 1, 1, 0;"                                                      \
@@ -123,9 +105,11 @@ BITROOF_DEVICE void wgmma(float (&sums)[kCount], const uint32_t (&a)[4], uint64_
     BITROOF_WGMMA(16, "m64n32k16", "%21", "{%16, %17, %18, %19}, %20");
   } else if constexpr (kCount == 32) {
     BITROOF_WGMMA(32, "m64n64k16", "%37", "{%32, %33, %34, %35}, %36");
-  } else {
-    static_assert(kCount == 64);
+  } else if constexpr (kCount == 64) {
     BITROOF_WGMMA(64, "m64n128k16", "%69", "{%64, %65, %66, %67}, %68");
+  } else {
+    static_assert(kCount == 128);
+    BITROOF_WGMMA(128, "m64n256k16", "%133", "{%128, %129, %130, %131}, %132");
   }
 }
 

@@ -1,4 +1,4 @@
-// Where a tile of the output lies, and how a finished sum reaches it.
+// Where a tile of the output lies, and the range that a row's weights are given in f16.
 #pragma once
 
 #include "cuda/pairs.cuh"
@@ -22,36 +22,6 @@ BITROOF_DEVICE TilePosition<Index> tile_position(Index tile, Index m_tiles, Inde
   const Index in_band = tile - first_m * n_tiles;
   const Index height = min(band, m_tiles - first_m);
   return {first_m + in_band % height, in_band / height};
-}
-
-// A number whose load has been issued. Converting it waits for the load, so that is left for later.
-struct PendingFloat {
-  uint32_t raw = 0;  // zero in every dtype but e8m0
-
-  BITROOF_DEVICE float get(int32_t dtype) const { return to_float(dtype, raw); }
-};
-
-BITROOF_DEVICE PendingFloat request_bias(const Problem& p, int64_t n) {
-  if (p.bias.data == nullptr) return {};
-  return {load_raw(p.bias.data, p.bias.dtype, n * p.bias.stride)};
-}
-
-BITROOF_DEVICE float bias_value(const Problem& p, PendingFloat bias) {
-  return p.bias.data == nullptr ? 0.0F : bias.get(p.bias.dtype);
-}
-
-BITROOF_DEVICE int grid_row(const Weight& w, int n) {
-  return w.scale.group_rows == 1 ? n : n / static_cast<int>(w.scale.group_rows);
-}
-
-BITROOF_DEVICE PendingFloat request_factor(const Grid& grid, int row, int group) {
-  return {load_raw(grid.values.data, grid.values.dtype, offset_of(grid.values, row, group))};
-}
-
-// The group that holds column k, or the last one for the zeros past the row's end.
-BITROOF_DEVICE int group_of(const Weight& w, int k) {
-  return static_cast<int>(static_cast<uint32_t>(min(k, static_cast<int>(w.k) - 1)) /
-                          static_cast<uint32_t>(w.scale.group_cols));
 }
 
 // What to divide a row by so that `bound`, its largest |weight|, lands near the top of f16's range.

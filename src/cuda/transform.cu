@@ -30,7 +30,7 @@ BITROOF_DEVICE Run load_inputs(const Transform& t, const Matrix& x, int64_t row,
 #pragma unroll
     for (int i = 0; i < kRunLength; ++i) raw[i] = load_raw(x.data, x.dtype, offsets[i]);
 #pragma unroll
-    for (int i = 0; i < kRunLength; ++i) run.values[i] = to_float(x.dtype, raw[i]);
+    for (int i = 0; i < kRunLength; ++i) run.values[i] = to_wide_float(x.dtype, raw[i]);
   }
   if (const Vector& scale = t.column_scale; scale.data != nullptr) {
     uint32_t raw[kRunLength];

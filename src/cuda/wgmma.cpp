@@ -26,16 +26,16 @@ int threads_of(const Schedule& schedule) {
 Layout make_layout(const Problem& p, Codes codes, const Schedule& schedule, const Device& device) {
   const auto tile_m = static_cast<int>(schedule.tile_m);
   const auto tile_n = static_cast<int>(schedule.tile_n);
-  const int columns = stage_columns(codes);
+  const int columns = stage_columns(codes, tile_m);
   Layout layout{};
   layout.m_tiles = static_cast<uint32_t>(ceil_div(p.x.rows, schedule.tile_m));
   layout.n_tiles = static_cast<uint32_t>(ceil_div(p.w.n, schedule.tile_n));
-  layout.band = 8;
+  layout.band = static_cast<uint32_t>(2048 / tile_m);
   layout.split = schedule.split;
   layout.steps = ceil_div(static_cast<int>(p.w.k), columns);
   layout.stages = schedule.stages;
   layout.code_bytes = columns * p.w.bits / 8;
-  layout.code_pitch = swizzle_bytes(codes) != 0 ? layout.code_bytes : layout.code_bytes | 16;
+  layout.code_pitch = swizzle_bytes(codes, tile_m) != 0 ? layout.code_bytes : layout.code_bytes | 16;
   layout.stage_bytes = 2 * tile_m * columns + tile_n * layout.code_pitch;
   layout.stores_pairs = can_store_pairs(p);
   layout.clusters = layout.m_tiles * layout.n_tiles;
@@ -46,9 +46,9 @@ Layout make_layout(const Problem& p, Codes codes, const Schedule& schedule, cons
     ring_bytes = std::max(ring_bytes, round_up(tile_m / 8, layout.split) * threads_of(schedule) * 16);
   }
   layout.barrier_offset = traits_of(codes).table_bytes + ring_bytes;
-  layout.shared_bytes = layout.barrier_offset + 16 * layout.stages;
+  layout.shared_bytes = layout.barrier_offset + 16 * layout.stages + threads_of(schedule) / 32 * 8;
   layout.prefetch_steps = g_prefetch;
-  layout.early = g_early;
+  layout.factors = factor_layout(p.w);
   return layout;
 }
 
@@ -72,14 +72,15 @@ Status encode_map(CUtensorMap& map, CUtensorMapDataType type, const void* data, 
   const CUresult result =
       encode(&map, type, 2, const_cast<void*>(data), sizes.data(), &stride, boxes.data(),
              every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             static_cast<CUtensorMapL2promotion>(g_early), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return BITROOF_OK;
   return fail(BITROOF_DEVICE_ERROR, "CUDA failed while describing a tensor: error %d", result);
 }
 
-CUtensorMapSwizzle code_swizzle(Codes codes) {
-  if (swizzle_bytes(codes) == 0) return CU_TENSOR_MAP_SWIZZLE_NONE;
-  return swizzle_bytes(codes) == 32 ? CU_TENSOR_MAP_SWIZZLE_32B : CU_TENSOR_MAP_SWIZZLE_64B;
+CUtensorMapSwizzle swizzle_of(int bytes) {
+  if (bytes == 0) return CU_TENSOR_MAP_SWIZZLE_NONE;
+  if (bytes == 32) return CU_TENSOR_MAP_SWIZZLE_32B;
+  return bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
 }
 
 }  // namespace
@@ -116,7 +117,7 @@ Status run_wgmma(const Problem& p, const Schedule& schedule, const Device& devic
                          2 * p.x.row_stride, {kBoxColumns, schedule.tile_m}, CU_TENSOR_MAP_SWIZZLE_128B));
   BITROOF_TRY(encode_map(code_map, CU_TENSOR_MAP_DATA_TYPE_UINT8, p.w.codes,
                          {ceil_div<int64_t>(p.w.k * p.w.bits, 8), p.w.n}, p.w.row_stride_bits / 8,
-                         {layout.code_pitch, schedule.tile_n}, code_swizzle(codes)));
+                         {layout.code_pitch, schedule.tile_n}, swizzle_of(swizzle_bytes(codes, static_cast<int>(schedule.tile_m)))));
   const auto tile_m = static_cast<int>(schedule.tile_m);
   Entry& entry = p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(line, tile_m)
                                            : find_entry<BITROOF_F16>(line, tile_m);

@@ -1,7 +1,7 @@
 // The Hopper kernel, for any number of rows: yᵀ = W · xᵀ, with W decoded into wgmma's register
 // operand and x read by the tensor cores from shared memory.
 //
-// A block is one to four warpgroups, each with 64 rows of W, against 16 to 128 rows of x. The copy
+// A block is one to four warpgroups, each with 64 rows of W, against 16 to 256 rows of x. The copy
 // engine fills a ring of stages, which runs on from one tile into the next. Warp 0 issues the
 // copies between its products: a producer warp would cost every thread a quarter of its registers.
 #pragma once
@@ -54,6 +54,10 @@ struct Block {
   int first_step, end_step;
 };
 
+BITROOF_DEVICE uint32_t sums_barrier(const Block& block, uint32_t warp) {
+  return block.barriers + (2 * block.layout.stages + warp) * ptx::kBarrierBytes;
+}
+
 // Walks the block's tiles and steps, ahead of the products. A whole warp runs it.
 template <int kTileM, int kColumns>
 class Loader {
@@ -102,12 +106,12 @@ BITROOF_DEVICE int own_row(int i) {
 template <class T>
 class TileWriter {
  public:
-  BITROOF_DEVICE TileWriter(const Problem& p, Corner corner, const PendingFloat (&bias)[2]) {
+  BITROOF_DEVICE TileWriter(const Problem& p, Corner corner, const PendingBias<2>& bias) {
     first_m_ = corner.m + 2 * lane_in_quad();
     first_n_ = corner.n + static_cast<int>(threadIdx.x) / 4 * 2;
     rows_left_ = first_n_ < p.w.n ? static_cast<int>(p.x.rows) - first_m_ : 0;
     pairs_ = static_cast<T*>(p.y.data) + first_m_ * p.y.row_stride + first_n_;
-    for (int i = 0; i < 2; ++i) bias_[i] = bias_value(p, bias[i]);
+    for (int i = 0; i < 2; ++i) bias_[i] = bias.get(p, i);
   }
 
   BITROOF_DEVICE void store_pairs(const Problem& p, int eighth, const float* sums) const {
@@ -145,25 +149,38 @@ BITROOF_DEVICE void store_through_ring(const Problem& p, const Block& block, con
   const int part_bytes = static_cast<int>(blockDim.x * sizeof(float4));
   const uint32_t own_place = block.ring + threadIdx.x * sizeof(float4);
   const int first_owner = static_cast<int>(threadIdx.x / kWarpSize) % split;
-  ptx::cluster_sync();
+  const int first_own = block.rank - first_owner + (block.rank < first_owner ? split : 0);
+  const uint32_t arrived = sums_barrier(block, threadIdx.x / kWarpSize);
+  // No block may write to a ring that is still being read.
+  if (split > 1) {
+    ptx::cluster_arrive();
+    const int owned = (kTileM / 8 - first_own + split - 1) / split;
+    if (lane_index() == 0) ptx::barrier_arrive_expecting(arrived, owned * (split - 1) * kWarpSize * 16);
+    ptx::cluster_wait();
+  } else {
+    __syncthreads();
+  }
   int owner = first_owner;
   int turn = 0;  // within the round
   uint32_t place = own_place + block.rank * part_bytes;
 #pragma unroll
   for (int eighth = 0; eighth < kTileM / 8; ++eighth) {
-    const float* four = sums + 4 * eighth;
-    ptx::store_in_cluster(place, owner, {four[0], four[1], four[2], four[3]});
+    const float4 four{sums[4 * eighth], sums[4 * eighth + 1], sums[4 * eighth + 2], sums[4 * eighth + 3]};
+    if (owner == block.rank) {
+      ptx::shared_at<float4>(place) = four;
+    } else {
+      ptx::send(place, owner, arrived, four);
+    }
     if (++owner == split) owner = 0;
     if (++turn == split) {
       turn = 0;
       place += split * part_bytes;
     }
   }
-  ptx::cluster_sync();
+  if (split > 1) ptx::barrier_wait(arrived, 0);
   place = own_place;
 #pragma unroll 1
-  for (int eighth = block.rank - first_owner + (block.rank < first_owner ? split : 0); eighth < kTileM / 8;
-       eighth += split) {
+  for (int eighth = first_own; eighth < kTileM / 8; eighth += split) {
     float total[4] = {};
 #pragma unroll 2
     for (int rank = 0; rank < split; ++rank, place += part_bytes) {
@@ -182,11 +199,11 @@ BITROOF_DEVICE void store_through_ring(const Problem& p, const Block& block, con
 }
 
 template <class T, Codes kCodes, int kInstanceSpan, int kTileM>
-__global__ void __launch_bounds__(kMaxGroups* kGroupThreads, 1)
+__global__ void __launch_bounds__(max_groups(kTileM) * kGroupThreads, 1)
     kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout,
            const __grid_constant__ CUtensorMap x_map, const __grid_constant__ CUtensorMap code_map) {
-  constexpr int kColumns = stage_columns(kCodes);
-  constexpr int kSwizzle = swizzle_bytes(kCodes);
+  constexpr int kColumns = stage_columns(kCodes, kTileM);
+  constexpr int kSwizzle = swizzle_bytes(kCodes, kTileM);
   constexpr int kSpan = kInstanceSpan == 0 || kInstanceSpan > kColumns ? kColumns : kInstanceSpan;
   using Scaler = std::conditional_t<kInstanceSpan == 0, RowScaler<T, kCodes>, GroupScaler<T, kCodes, kSpan>>;
   extern __shared__ __align__(1024) uint4 shared_memory[];
@@ -206,19 +223,32 @@ __global__ void __launch_bounds__(kMaxGroups* kGroupThreads, 1)
     ptx::barrier_init(cursor.free(block.barriers), static_cast<int>(blockDim.x) / kWarpSize);
     ptx::fence_before_copy_engine();
   }
+  if (layout.split > 1 && lane_index() == 0) ptx::barrier_init(sums_barrier(block, threadIdx.x / kWarpSize), 1);
   if (threadIdx.x / kWarpSize == 1 && ptx::elect_one_lane()) {
     ptx::prefetch_map(code_map);
     ptx::prefetch_map(x_map);
-    const int n = corner_of<kTileM>(first_tile, layout).n;
     for (int step = block.first_step; step < min(block.end_step, block.first_step + layout.prefetch_steps); ++step) {
-      ptx::prefetch_box_to_l2(code_map, step * layout.code_bytes, n);
+      ptx::prefetch_box_to_l2(code_map, step * layout.code_bytes, corner_of<kTileM>(first_tile, layout).n);
     }
   }
+  uint32_t own_codes[2];
+  for (int i = 0; i < 2; ++i) {
+    const uint32_t offset = own_row(i) * layout.code_pitch;
+    // The swizzle flips the address's bits from 4 up with its bits from 7 up.
+    own_codes[i] = kept(2 * kTileM * kColumns + (kSwizzle == 0 ? offset : offset ^ (offset >> 3 & (kSwizzle - 16))));
+  }
+  const int first_k = block.first_step * kColumns;
+  Corner corner = corner_of<kTileM>(first_tile, layout);
+  const auto row_in = [&](int i) -> uint32_t { return min(corner.n + own_row(i), static_cast<int>(w.n) - 1); };
+  Scaler scaler(layout.factors, {row_in(0), row_in(1)});
+  if (layout.prefetch_steps > 0) scaler.prefetch(w, layout.factors, first_k);
   __syncthreads();
   ptx::wait_for_previous_kernel();
-  if (layout.early == 1) ptx::let_next_kernel_start();
+  ptx::let_next_kernel_start();
 
+  // The small loads go first, or they would queue behind the whole ring.
   Decoder<T, kCodes> decoder(w);
+  scaler.request(w, layout.factors, first_k);
   if (loads) {
 #pragma unroll 1
     for (int stage = 1; stage < layout.stages; ++stage) loader.fill_next_stage(block);
@@ -227,25 +257,13 @@ __global__ void __launch_bounds__(kMaxGroups* kGroupThreads, 1)
     decoder.prepare(w, table);
     __syncthreads();
   }
-  uint32_t own_codes[2];
-  for (int i = 0; i < 2; ++i) {
-    const uint32_t offset = own_row(i) * layout.code_pitch;
-    // The swizzle flips the address's bits from 4 up with its bits from 7 up.
-    own_codes[i] = 2 * kTileM * kColumns + (kSwizzle == 0 ? offset : offset ^ (offset >> 3 & (kSwizzle - 16)));
-  }
 
   Cursor cursor;
 #pragma unroll 1
-  for (uint32_t tile = first_tile; tile < layout.m_tiles * layout.n_tiles; tile += layout.clusters) {
-    const Corner corner = corner_of<kTileM>(tile, layout);
-    int rows[2];
-    PendingFloat bias[2];
-    for (int i = 0; i < 2; ++i) {
-      rows[i] = min(corner.n + own_row(i), static_cast<int>(w.n) - 1);
-      bias[i] = request_bias(p, rows[i]);
-    }
-    Scaler scaler(w, rows, block.first_step * kColumns);
-    scaler.fit_range(w, decoder, block.first_step * kColumns, block.end_step * kColumns);
+  for (uint32_t tile = first_tile; tile < layout.m_tiles * layout.n_tiles;) {
+    PendingBias<2> bias;
+    bias.request(p, {row_in(0), row_in(1)});
+    scaler.fit_range(w, layout.factors, decoder, first_k, block.end_step * kColumns);
 
     float sums[kTileM / 2] = {};
     uint32_t held = 0;  // the barrier of the stage that the product in flight reads
@@ -254,16 +272,22 @@ __global__ void __launch_bounds__(kMaxGroups* kGroupThreads, 1)
       const uint32_t stage = block.ring + cursor.slot * layout.stage_bytes;
       const uint64_t x = ptx::swizzled_operand(stage);
       const auto enter_span_at = [&](int col) {
-        if (col % kSpan != 0) return;
-        scaler.enter_span(w, decoder, (step - block.first_step) * (kColumns / kSpan) + col / kSpan, step * kColumns + col);
+        if constexpr (kInstanceSpan > 0) {
+          if (col % kSpan != 0) return;
+          scaler.enter_span(w, layout.factors, decoder, (step - block.first_step) * (kColumns / kSpan) + col / kSpan, step * kColumns + col);
+        }
       };
+      const auto read = [&](int i, int unit) { return decoder.read(SharedRow<kSwizzle != 0>{stage + own_codes[i]}, unit); };
       enter_span_at(0);
       ptx::barrier_wait(cursor.filled(block.barriers), cursor.lap);
+      decltype(read(0, 0)) codes[2] = {read(0, 0), read(1, 0)};
 #pragma unroll
       for (int unit = 0; unit < kColumns / kUnitWeights; ++unit) {
-        // This unit is decoded while the last one's products run.
-        const Unit decoded[2] = {decoder.decode(SharedRow<kSwizzle != 0>{stage + own_codes[0]}, unit),
-                                 decoder.decode(SharedRow<kSwizzle != 0>{stage + own_codes[1]}, unit)};
+        // This unit is decoded while the last one's products run and the next one is read.
+        const Unit decoded[2] = {decoder.decode(codes[0]), decoder.decode(codes[1])};
+        if (unit + 1 < kColumns / kUnitWeights) {
+          for (int i = 0; i < 2; ++i) codes[i] = read(i, unit + 1);
+        }
         uint32_t weights[2][4];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -290,15 +314,22 @@ __global__ void __launch_bounds__(kMaxGroups* kGroupThreads, 1)
     }
     ptx::wgmma_wait<0>();
     if (lane_index() == 0) ptx::barrier_arrive(held);
-    if (layout.early != 1 && tile + layout.clusters >= layout.m_tiles * layout.n_tiles) ptx::let_next_kernel_start();
 
-    const float units[2] = {scaler.row_unit(0), scaler.row_unit(1)};
+    float units[2];
+    scaler.get_row_units(w, units);
 #pragma unroll
     for (int i = 0; i < kTileM / 2; ++i) {
       ptx::pin(sums[i]);
       sums[i] *= units[i / 2 % 2];
     }
     const TileWriter<T> writer(p, corner, bias);
+    // The next tile's factors travel while this one is stored.
+    tile += layout.clusters;
+    if (tile < layout.m_tiles * layout.n_tiles) {
+      corner = corner_of<kTileM>(tile, layout);
+      scaler = Scaler(layout.factors, {row_in(0), row_in(1)});
+      scaler.request(w, layout.factors, first_k);
+    }
     if (layout.split == 1 && layout.stores_pairs) {
 #pragma unroll
       for (int eighth = 0; eighth < kTileM / 8; ++eighth) writer.store_pairs(p, eighth, sums + 4 * eighth);
@@ -312,9 +343,10 @@ template <int32_t kInputDtype>
 Entry& find_entry(int instance, int tile_m) {
   using T = std::conditional_t<kInputDtype == BITROOF_BF16, Bf16, F16>;
   return [&]<size_t... kLines>(std::index_sequence<kLines...>) -> Entry& {
-    static constexpr Entry& (*kEntries[][4])() = {
+    static constexpr Entry& (*kEntries[][5])() = {
         {entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 16>>, entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 32>>,
-         entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 64>>, entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 128>>}...};
+         entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 64>>, entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 128>>,
+         entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 256>>}...};
     return kEntries[instance][std::countr_zero(static_cast<unsigned>(tile_m / 16))]();
   }(std::make_index_sequence<kInstances.size()>());
 }

@@ -8,22 +8,25 @@ namespace bitroof::cuda::wgmma {
 
 inline constexpr int kGroupThreads = 128;  // a warpgroup
 inline constexpr int kGroupRows = 64;      // of W
-inline constexpr int kMaxGroups = 4;
 inline constexpr int kBoxColumns = 64;  // of x: the 128 bytes that the swizzle spans
 
-BITROOF_HOST_DEVICE constexpr int stage_columns(Codes codes) {
-  return traits_of(codes).bits == 8 ? 64 : 128;
+// What the register budget allows.
+BITROOF_HOST_DEVICE constexpr int max_groups(int tile_m) { return tile_m == 256 ? 2 : 4; }
+
+// Long stages read memory best, but the ring needs several. Rows of codes must be 32 bytes or more.
+BITROOF_HOST_DEVICE constexpr int stage_columns(Codes codes, int tile_m) {
+  return traits_of(codes).bits * tile_m >= 1024 ? 64 : 128;
 }
 
 // The bytes of each row of codes in a stage, if the copy engine swizzles them; otherwise 0, and
 // rows are an odd multiple of 16 bytes apart. Either way eight rows fall in different banks.
-BITROOF_HOST_DEVICE constexpr int swizzle_bytes(Codes codes) {
-  const int bytes = stage_columns(codes) * traits_of(codes).bits / 8;
-  return bytes == 32 || bytes == 64 ? bytes : 0;
+BITROOF_HOST_DEVICE constexpr int swizzle_bytes(Codes codes, int tile_m) {
+  const int bytes = stage_columns(codes, tile_m) * traits_of(codes).bits / 8;
+  return bytes % 32 == 0 ? bytes : 0;
 }
 
 // Offsets are bytes of shared memory. The decoder's table comes first, then the ring of stages,
-// then the barriers. A stage holds x, then codes.
+// then its barriers, then one for each warp's split sums. A stage holds x, then codes.
 struct Layout {
   uint32_t m_tiles, n_tiles;
   uint32_t band;      // see tile_position
@@ -40,7 +43,7 @@ struct Layout {
   // pass through the ring, so each cluster then takes one tile.
   bool stores_pairs;
   int prefetch_steps;
-  int early;
+  FactorLayout factors;
 };
 
 // Defined for each 16-bit dtype by its own source file, so that they compile side by side.

@@ -104,11 +104,15 @@ BITROOF_HOST_DEVICE constexpr int dtype_bytes(int32_t dtype) {
   return dtype == BITROOF_F16 || dtype == BITROOF_BF16 ? 2 : 1;
 }
 
-// The value of the element in the low bits of `raw`.
-BITROOF_HOST_DEVICE float to_float(int32_t dtype, uint32_t raw) {
-  if (dtype == BITROOF_BF16) return bf16_to_float(static_cast<uint16_t>(raw));
-  if (dtype == BITROOF_F32) return bit_cast<float>(raw);
+// The value of the F32, F16 or BF16 element in the low bits of `raw`.
+BITROOF_HOST_DEVICE float to_wide_float(int32_t dtype, uint32_t raw) {
   if (dtype == BITROOF_F16) return f16_to_float(static_cast<uint16_t>(raw));
+  return bit_cast<float>(dtype == BITROOF_BF16 ? raw << 16 : raw);
+}
+
+// The same for any dtype but I32.
+BITROOF_HOST_DEVICE float to_float(int32_t dtype, uint32_t raw) {
+  if (dtype <= BITROOF_BF16) return to_wide_float(dtype, raw);
   const auto byte = static_cast<uint8_t>(raw);
   if (dtype == BITROOF_E4M3) return e4m3_to_float(byte);
   if (dtype == BITROOF_E8M0) return e8m0_to_float(byte);

@@ -1,0 +1,118 @@
+// Loads of scales, shifts and biases for the tuned kernels. Each is requested long before it is
+// converted, since converting waits for the load.
+#pragma once
+
+#include "cuda/instances.h"
+#include "cuda/pairs.cuh"
+#include "format/kernel.h"
+
+namespace bitroof::cuda {
+
+// One test of the run-time dtype serves all kCount values.
+template <int kCount>
+class PendingFloats {
+ public:
+  // Element i is at start + indices[i] · pitch bytes.
+  BITROOF_DEVICE void request(const char* start, int32_t dtype, const uint32_t (&indices)[kCount],
+                              uint32_t pitch) {
+    const auto load_all = [&](auto element) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        raw_[i] = *reinterpret_cast<const decltype(element)*>(start + uint64_t{indices[i]} * pitch);
+      }
+    };
+    if (dtype == BITROOF_BF16 || dtype == BITROOF_F16) {
+      load_all(uint16_t{});
+    } else if (dtype == BITROOF_F32) {
+      load_all(uint32_t{});
+    } else {
+      load_all(uint8_t{});
+    }
+  }
+
+  // The grid's values in the given rows of one column.
+  BITROOF_DEVICE void request(const Grid& grid, const GridPitch& pitch, const uint32_t (&rows)[kCount],
+                              uint32_t col) {
+    request(static_cast<const char*>(grid.values.data) + uint64_t{col} * pitch.col, grid.values.dtype,
+            rows, pitch.row);
+  }
+
+  BITROOF_DEVICE void get(int32_t dtype, float (&values)[kCount]) const {
+    const auto convert_all = [&](int32_t known_dtype) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i] = to_float(known_dtype, raw_[i]);
+    };
+    if (__builtin_expect(dtype == BITROOF_BF16, 1)) {
+      convert_all(BITROOF_BF16);
+    } else if (__builtin_expect(dtype == BITROOF_F16, 1)) {
+      convert_all(BITROOF_F16);
+    } else if (__builtin_expect(dtype == BITROOF_F32, 1)) {
+      convert_all(BITROOF_F32);
+    } else {
+      convert_all(dtype);
+    }
+  }
+
+ private:
+  uint32_t raw_[kCount] = {};
+};
+
+template <int kRows>
+class PendingBias {
+ public:
+  BITROOF_DEVICE void request(const Problem& p, const uint32_t (&rows)[kRows]) {
+    if (p.bias.data == nullptr) return;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) raw_[i] = load_raw(p.bias.data, p.bias.dtype, rows[i] * p.bias.stride);
+  }
+
+  [[nodiscard]] BITROOF_DEVICE float get(const Problem& p, int i) const {
+    return to_wide_float(p.bias.dtype, raw_[i]);
+  }
+
+ private:
+  uint32_t raw_[kRows] = {};
+};
+
+// The scale and shift of one group, for each of kRows rows of W.
+template <int kRows>
+class PendingAffines {
+ public:
+  BITROOF_DEVICE PendingAffines(const FactorLayout& layout, const uint32_t (&rows)[kRows]) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) grid_rows_[i] = layout.group_rows.divide(rows[i]);
+  }
+
+  // The group that holds column k, or the last one for the zeros past the row's end.
+  static BITROOF_DEVICE uint32_t group_of(const Weight& w, const FactorLayout& layout, int k) {
+    return layout.group_cols.divide(min(k, static_cast<int>(w.k) - 1));
+  }
+
+  BITROOF_DEVICE void prefetch(const Weight& w, const FactorLayout& layout, uint32_t group) const {
+#pragma unroll
+    for (const uint32_t row : grid_rows_) {
+      ptx::prefetch_to_l2(address_of(w.scale.values, row, group));
+      if (has_shift(w)) ptx::prefetch_to_l2(address_of(w.shift.values, row, group));
+    }
+  }
+
+  BITROOF_DEVICE void request(const Weight& w, const FactorLayout& layout, uint32_t group) {
+    scales_.request(w.scale, layout.scale, grid_rows_, group);
+    if (has_shift(w)) shifts_.request(w.shift, layout.shift, grid_rows_, group);
+  }
+
+  BITROOF_DEVICE void get(const Weight& w, Affine (&affines)[kRows]) const {
+    float scales[kRows];
+    float shifts[kRows] = {};
+    scales_.get(w.scale.values.dtype, scales);
+    if (has_shift(w)) shifts_.get(w.shift.values.dtype, shifts);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) affines[i] = make_affine(w, scales[i], shifts[i]);
+  }
+
+ private:
+  uint32_t grid_rows_[kRows];
+  PendingFloats<kRows> scales_, shifts_;
+};
+
+}  // namespace bitroof::cuda
