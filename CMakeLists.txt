@@ -18,6 +18,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall;-Wextra;-Wshadow>")
 
+include(cmake/DetectCuda.cmake)
+
 # Objects, so that the tests can reach the planner without the library exporting it.
 add_library(bitroof_core OBJECT
   src/api/api.cpp
@@ -28,7 +30,6 @@ add_library(bitroof_core OBJECT
 target_include_directories(bitroof_core PUBLIC include src)
 target_compile_definitions(bitroof_core PRIVATE BITROOF_BUILDING)
 
-include(cmake/DetectCuda.cmake)
 add_subdirectory(src/cpu)
 if(BITROOF_CUDA_ARCHITECTURES)
   add_subdirectory(src/cuda)

@@ -19,31 +19,54 @@ BITROOF_DEVICE void fill_code_values(const Weight& w, float* code_values) {
   __syncthreads();
 }
 
-// The 64 bits of the stream from `bit` on, with zeros past the buffer's end.
-BITROOF_DEVICE uint64_t code_window(const Weight& w, int64_t bit) {
-  const auto* codes = static_cast<const uint8_t*>(w.codes);
-  const auto misalignment = static_cast<int>(reinterpret_cast<uintptr_t>(codes + bit / 8) % 4);
-  const int64_t first = bit / 8 - misalignment;
-  uint32_t words[3] = {};
-  if (first >= 0 && first + 12 <= w.code_bytes) {
-#pragma unroll
-    for (int i = 0; i < 3; ++i) words[i] = reinterpret_cast<const uint32_t*>(codes + first)[i];
-  } else {
-#pragma unroll
-    for (int i = 0; i < 12; ++i) {
-      if (first + i >= 0 && first + i < w.code_bytes) {
-        words[i / 4] |= uint32_t{codes[first + i]} << 8 * (i % 4);
-      }
+// The aligned words that hold a run's codes, which begin `skip` bits in.
+struct Window {
+  uint32_t words[3];
+  uint32_t skip;
+};
+
+// Byte by byte, with zeros outside the buffer. Out of line, as it is long and seldom needed.
+inline __device__ __noinline__ uint32_t load_word_at_edge(const Weight& w, int64_t first) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) {
+    if (first + i >= 0 && first + i < w.code_bytes) {
+      word |= uint32_t{static_cast<const uint8_t*>(w.codes)[first + i]} << 8 * i;
     }
   }
-  const auto skip = static_cast<uint32_t>(8 * misalignment + bit % 8);
-  return uint64_t{__funnelshift_r(words[1], words[2], skip)} << 32 |
-         __funnelshift_r(words[0], words[1], skip);
+  return word;
+}
+
+// For kCount runs, `step` weights apart, from bit `bit` on. The loads are in flight together.
+template <int kCount>
+BITROOF_DEVICE void load_windows(const Weight& w, int64_t bit, int step, Window (&windows)[kCount]) {
+  const auto* codes = static_cast<const uint8_t*>(w.codes);
+  const auto misalignment = static_cast<int>(reinterpret_cast<uintptr_t>(codes + (bit >> 3)) % 4);
+  const int64_t first = (bit >> 3) - misalignment;
+  const int step_bytes = step / 8 * w.bits;  // whole words, as steps are multiples of 32
+  const auto load_all = [&](auto load_word) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      windows[i].skip = 8 * misalignment + static_cast<int>(bit & 7);
+#pragma unroll
+      for (int j = 0; j < 3; ++j) windows[i].words[j] = load_word(first + i * step_bytes + 4 * j);
+    }
+  };
+  if (first >= 0 && first + (kCount - 1) * step_bytes + 12 <= w.code_bytes) {
+    load_all([&](int64_t at) { return *reinterpret_cast<const uint32_t*>(codes + at); });
+  } else {
+    load_all([&](int64_t at) { return load_word_at_edge(w, at); });
+  }
 }
 
 // Out of line, as it is long and its callers are unrolled.
 inline __device__ __noinline__ Affine load_affine(const Weight& w, int n, int k) {
   return affine_at(w, n, k);
+}
+
+inline __device__ __noinline__ float scaled_alone(const Weight& w, int n, int k, float value, bool unscaled) {
+  if (unscaled) return value;
+  const Affine affine = load_affine(w, n, k);
+  return affine.scale * value + affine.shift;
 }
 
 // Walks along one row, keeping the current group's scale and shift.
@@ -53,21 +76,26 @@ class RowReader {
   BITROOF_DEVICE void start(const Weight& w, int n, float factor, bool unscaled) {
     n_ = n;
     factor_ = factor;
+    unscaled_ = unscaled;
     affine_ = {factor, 0.0F};
     group_end_ = unscaled ? static_cast<int>(w.k) : 0;
   }
 
-  [[nodiscard]] BITROOF_DEVICE uint64_t request(const Weight& w, int k) const {
-    return code_window(w, n_ * w.row_stride_bits + int64_t{k} * w.bits);
+  template <int kCount>
+  BITROOF_DEVICE void request(const Weight& w, int k, int step, Window (&windows)[kCount]) const {
+    load_windows(w, n_ * w.row_stride_bits + int64_t{k} * w.bits, step, windows);
   }
 
   // Weights k to k + 7 from their window, and zeros past the row's end. k never goes back.
-  BITROOF_DEVICE Run decode(const Weight& w, const float* code_values, uint64_t window, int k) {
+  BITROOF_DEVICE Run decode(const Weight& w, const float* code_values, const Window& window, int k) {
     const auto row_length = static_cast<int>(w.k);
+    const uint32_t low = __funnelshift_r(window.words[0], window.words[1], window.skip);
+    const uint32_t high = __funnelshift_r(window.words[1], window.words[2], window.skip);
+    const uint32_t halves[2] = {low, __funnelshift_rc(low, high, 4 * w.bits)};
     Run run;
 #pragma unroll
     for (int i = 0; i < kRunLength; ++i) {
-      run.values[i] = code_values[static_cast<uint32_t>(window >> i * w.bits) & ((1U << w.bits) - 1)];
+      run.values[i] = code_values[halves[i / 4] >> i % 4 * w.bits & ((1U << w.bits) - 1)];
     }
     if (k >= group_end_ && k < row_length) enter_group(w, k);
     if (k + kRunLength <= group_end_) {
@@ -76,8 +104,7 @@ class RowReader {
     }
 #pragma unroll
     for (int i = 0; i < kRunLength; ++i) {
-      if (k + i >= group_end_ && k + i < row_length) enter_group(w, k + i);
-      run.values[i] = k + i < row_length ? affine_.scale * run.values[i] + affine_.shift : 0.0F;
+      run.values[i] = k + i < row_length ? factor_ * scaled_alone(w, n_, k + i, run.values[i], unscaled_) : 0.0F;
     }
     return run;
   }
@@ -92,6 +119,7 @@ class RowReader {
   int n_;
   int group_end_;
   float factor_;
+  bool unscaled_;
   Affine affine_;
 };
 

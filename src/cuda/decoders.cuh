@@ -4,8 +4,8 @@
 // gets weights 8j + 2t and 8j + 2t + 1 in register j: the A operand's own order, so x needs no
 // shuffling. All four lanes read the whole unit, which shared memory broadcasts.
 //
-// A decoder is constructed after the wait for the previous kernel; then the whole block calls
-// prepare() and synchronizes. decode(read(row, index)) gives value / unit + offset; the two steps
+// A decoder is constructed after the wait for the previous kernel; then the block's first `threads`
+// threads call prepare() and synchronize. decode(read(row, index)) gives value / unit + offset; the two steps
 // are apart so that a kernel can read ahead.
 #pragma once
 
@@ -37,7 +37,7 @@ struct DecoderBase {
   float unit = 1;
   float largest = 0;  // finite |value / unit|
 
-  BITROOF_DEVICE void prepare(const Weight& /*w*/, uint32_t /*table*/) {}
+  BITROOF_DEVICE void prepare(const Weight& /*w*/, uint32_t /*table*/, int /*threads*/) {}
 };
 
 template <class T, Codes kCodes>
@@ -194,10 +194,10 @@ struct LookupDecoder : DecoderBase {
   }
 
   template <class EntryOf>
-  BITROOF_DEVICE void fill(uint32_t table, int entries, EntryOf entry_of) {
+  BITROOF_DEVICE void fill(uint32_t table, int threads, int entries, EntryOf entry_of) {
     constexpr int kPiecesPerEntry = kEntryBytes / 16;
     own_copy = kept(table + 4 * lane_index());
-    for (int piece = threadIdx.x; piece < entries * kPiecesPerEntry; piece += blockDim.x) {
+    for (int piece = threadIdx.x; piece < entries * kPiecesPerEntry; piece += threads) {
       const uint32_t entry = entry_of(piece / kPiecesPerEntry);
       ptx::shared_at<uint4>(table + 16 * piece) = {entry, entry, entry, entry};
     }
@@ -216,12 +216,12 @@ struct PairLookupDecoder : LookupDecoder {
     own_entry = load_raw(w.table.data, w.table.dtype, lane_index() % kValues * w.table.stride);
   }
 
-  BITROOF_DEVICE void prepare(const Weight& w, uint32_t table) {
+  BITROOF_DEVICE void prepare(const Weight& w, uint32_t table, int threads) {
     float value = w.code_type == BITROOF_CODE_TABLE ? to_wide_float(w.table.dtype, own_entry)
                                                     : integer_value(w, lane_index() % kValues);
     choose_unit(w, max_over_lanes<kValues>(fabsf(value)));
     value = __fdividef(value, unit);
-    fill(table, kValues * kValues, [&](int codes) {
+    fill(table, threads, kValues * kValues, [&](int codes) {
       return Pairs<T>::make(__shfl_sync(kAllLanes, value, codes % kValues),
                             __shfl_sync(kAllLanes, value, codes / kValues));
     });
@@ -292,9 +292,9 @@ struct Decoder<T, Codes::kLookupAnyWidth> : LookupDecoder {
 
   BITROOF_DEVICE explicit Decoder(const Weight& w) : bits(w.bits) {}
 
-  BITROOF_DEVICE void prepare(const Weight& w, uint32_t table) {
+  BITROOF_DEVICE void prepare(const Weight& w, uint32_t table, int threads) {
     choose_unit(w, largest_code_value(w));
-    fill(table, 1 << bits, [&](int code) { return Pairs<T>::both(code_value(w, code) / unit); });
+    fill(table, threads, 1 << bits, [&](int code) { return Pairs<T>::both(code_value(w, code) / unit); });
   }
 
   // Each register begins with a pair's two codes.

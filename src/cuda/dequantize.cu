@@ -26,9 +26,8 @@ __global__ void __launch_bounds__(kThreads)
     const int k = static_cast<int>(segment % segments_per_row) * kSegment + lane_index() * kRunLength;
     RowReader reader;
     reader.start(w, n, 1.0F, false);
-    uint64_t windows[kRunsPerLane];
-#pragma unroll
-    for (int i = 0; i < kRunsPerLane; ++i) windows[i] = reader.request(w, k + i * kWarpStep);
+    Window windows[kRunsPerLane];
+    reader.request(w, k, kWarpStep, windows);
 #pragma unroll
     for (int i = 0; i < kRunsPerLane; ++i) {
       const int col = k + i * kWarpStep;

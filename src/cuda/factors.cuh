@@ -12,15 +12,17 @@ namespace bitroof::cuda {
 template <int kCount>
 class PendingFloats {
  public:
-  // Element i is at start + indices[i] · pitch bytes.
-  BITROOF_DEVICE void request(const char* start, int32_t dtype, const uint32_t (&indices)[kCount],
-                              uint32_t pitch) {
+  // The grid's values in the given rows of one column.
+  BITROOF_DEVICE void request(const Grid& grid, const GridPitch& pitch, const uint32_t (&rows)[kCount],
+                              uint32_t col) {
+    const char* column = static_cast<const char*>(grid.values.data) + uint64_t{col} * pitch.col;
     const auto load_all = [&](auto element) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        raw_[i] = *reinterpret_cast<const decltype(element)*>(start + uint64_t{indices[i]} * pitch);
+        raw_[i] = *reinterpret_cast<const decltype(element)*>(column + uint64_t{rows[i]} * pitch.row);
       }
     };
+    const int32_t dtype = grid.values.dtype;
     if (dtype == BITROOF_BF16 || dtype == BITROOF_F16) {
       load_all(uint16_t{});
     } else if (dtype == BITROOF_F32) {
@@ -28,13 +30,6 @@ class PendingFloats {
     } else {
       load_all(uint8_t{});
     }
-  }
-
-  // The grid's values in the given rows of one column.
-  BITROOF_DEVICE void request(const Grid& grid, const GridPitch& pitch, const uint32_t (&rows)[kCount],
-                              uint32_t col) {
-    request(static_cast<const char*>(grid.values.data) + uint64_t{col} * pitch.col, grid.values.dtype,
-            rows, pitch.row);
   }
 
   BITROOF_DEVICE void get(int32_t dtype, float (&values)[kCount]) const {
@@ -83,17 +78,16 @@ class PendingAffines {
     for (int i = 0; i < kRows; ++i) grid_rows_[i] = layout.group_rows.divide(rows[i]);
   }
 
+  // Without the loads in flight, which a copy would wait for.
+  [[nodiscard]] BITROOF_DEVICE PendingAffines for_same_rows() const {
+    PendingAffines fresh = *this;
+    fresh.scales_ = fresh.shifts_ = {};
+    return fresh;
+  }
+
   // The group that holds column k, or the last one for the zeros past the row's end.
   static BITROOF_DEVICE uint32_t group_of(const Weight& w, const FactorLayout& layout, int k) {
     return layout.group_cols.divide(min(k, static_cast<int>(w.k) - 1));
-  }
-
-  BITROOF_DEVICE void prefetch(const Weight& w, const FactorLayout& layout, uint32_t group) const {
-#pragma unroll
-    for (const uint32_t row : grid_rows_) {
-      ptx::prefetch_to_l2(address_of(w.scale.values, row, group));
-      if (has_shift(w)) ptx::prefetch_to_l2(address_of(w.shift.values, row, group));
-    }
   }
 
   BITROOF_DEVICE void request(const Weight& w, const FactorLayout& layout, uint32_t group) {

@@ -1,6 +1,6 @@
 // The few-row kernel: streams W once, at the speed of memory, against up to 16 rows of x.
 //
-// A block owns 32 to 256 rows of W. All its threads copy codes and x into a ring of
+// A block owns up to 256 rows of W. All its threads copy codes and x into a ring of
 // stages; each warp then multiplies 32 rows by one chunk of the stage's columns. Codes enter
 // the tensor cores as exact values, and each span's scale and shift · Σx are applied in f32. Partial
 // sums, from the warps and from the blocks of a cluster, are added in a fixed order.
@@ -24,8 +24,6 @@ struct Work {
   int rank;  // in the cluster
 };
 
-BITROOF_DEVICE int tile_rows(const Layout& layout) { return kWarpRows * kWarps >> layout.k_warps_log2; }
-
 template <int kTileM, int kChunk>
 BITROOF_DEVICE Work find_work(const Problem& p, const Layout& layout) {
   const auto tile =
@@ -33,9 +31,10 @@ BITROOF_DEVICE Work find_work(const Problem& p, const Layout& layout) {
   Work work;
   work.rank = static_cast<int>(blockIdx.x) & ((1 << layout.split_log2) - 1);
   work.first_m = int64_t{tile.m} * kTileM;
-  work.first_n = static_cast<int>(tile.n) * tile_rows(layout);
+  const auto tile_n = static_cast<int>(tile.n);
+  work.first_n = tile_n * layout.short_rows + min(tile_n, layout.long_tiles);
   work.rows_m = static_cast<int>(min(p.x.rows - work.first_m, int64_t{kTileM}));
-  work.rows_n = min(static_cast<int>(p.w.n) - work.first_n, tile_rows(layout));
+  work.rows_n = layout.short_rows + (tile_n < layout.long_tiles ? 1 : 0);
   work.first_step = work.rank * layout.steps;
   const int all_steps = ((static_cast<int>(p.w.k) - 1) / kChunk >> layout.k_warps_log2) + 1;
   work.steps = min(layout.steps, all_steps - work.first_step);
@@ -60,33 +59,24 @@ class PieceCopier {
     bytes_left_ = row_bytes - piece;
   }
 
-  // Copies in full-height tiles mostly take kUsualPasses, which then need no loop.
+  // Whole pieces in at most kUsualPasses passes need no loop.
   template <int kUsualPasses>
   BITROOF_DEVICE void copy_next(uint32_t to, int step_bytes) {
-    const auto copy_passes = [&](int first, int count, int bytes) {
-#pragma unroll kUsualPasses
-      for (int pass = first; pass < first + count; ++pass) {
-        ptx::copy_async<16>(to + to_ + pass * to_step_, from_ + pass * from_step_, bytes);
+    const char* from = from_;
+    to += to_;
+    if (__builtin_expect(bytes_left_ >= 16 && passes_ <= kUsualPasses, 1)) {
+#pragma unroll
+      for (int pass = 0; pass < kUsualPasses; ++pass, to += to_step_, from += from_step_) {
+        if (pass < passes_) ptx::copy_async<16>(to, from, 16);
       }
-    };
-    if (__builtin_expect(passes_ == kUsualPasses && bytes_left_ >= 16, 1)) {
-      copy_passes(0, kUsualPasses, 16);
     } else {
 #pragma unroll 1
-      for (int pass = 0; pass < passes_; ++pass) copy_passes(pass, 1, max(0, min(16, bytes_left_)));
+      for (int pass = 0; pass < passes_; ++pass, to += to_step_, from += from_step_) {
+        ptx::copy_async<16>(to, from, max(0, min(16, bytes_left_)));
+      }
     }
     from_ += step_bytes;
     bytes_left_ -= step_bytes;
-  }
-
-  // The four threads of a quad copy the same 64 bytes in four passes; here each takes one pass.
-  BITROOF_DEVICE void prefetch(int steps, int step_bytes) const {
-    if (lane_in_quad() >= passes_) return;
-    const char* from = from_ + lane_in_quad() * from_step_;
-#pragma unroll 1
-    for (int offset = 0; offset < min(steps * step_bytes, bytes_left_); offset += step_bytes) {
-      ptx::prefetch_to_l2(from + offset);
-    }
   }
 
  private:
@@ -113,10 +103,6 @@ class SpanFactors {
       : pending_(layout.factors, rows),
         own_k_(first_k + (lane_in_quad() / kSpans * kChunk << layout.k_warps_log2) +
                lane_in_quad() % kSpans * (kChunk / kSpans)) {}
-
-  BITROOF_DEVICE void prefetch(const Weight& w, const Layout& layout) const {
-    pending_.prefetch(w, layout.factors, pending_.group_of(w, layout.factors, own_k_));
-  }
 
   BITROOF_DEVICE void request_batch(const Weight& w, const Layout& layout) {
     pending_.request(w, layout.factors, pending_.group_of(w, layout.factors, own_k_));
@@ -182,11 +168,13 @@ class ChunkProduct {
     Sums<kTileM> span_sums;
     Sums<kTileM>& products = kSpans == 0 ? sums : span_sums;
     float x_sums[kMTiles][4] = {};
+    Affine affines[4];
     Unit weights[4];
     uint32_t inputs[kMTiles][4];
 #pragma unroll
     for (int step = 0; step < kChunk / 16; ++step) {
       const int half = 2 * (step % 2);
+      if (kSpans > 0 && step % kStepsPerSpan == 0) get_factors(step / kStepsPerSpan, affines);
       if (half == 0) read_unit(weights, inputs, decoder, stage, step / 2);
 #pragma unroll
       for (int j = 0; j < kMTiles; ++j) {
@@ -200,8 +188,6 @@ class ChunkProduct {
         if constexpr (kSpans > 0) ptx::mma<T>(x_sums[j], {kOnes, kOnes, kOnes, kOnes}, b[0], b[1]);
       }
       if (kSpans > 0 && (step + 1) % kStepsPerSpan == 0) {
-        Affine affines[4];
-        get_factors(step / kStepsPerSpan, affines);
         fold(sums, span_sums, x_sums, affines, decoder.offset, shifted);
         span_sums = {};
         memset(x_sums, 0, sizeof(x_sums));
@@ -257,9 +243,7 @@ class ChunkProduct {
 };
 
 BITROOF_DEVICE void wait_for_oldest_stage(int stages) {
-  static_assert(kMaxStages == 5);
-  ptx::wait_for_copies<3>();
-  if (stages == 5) return;
+  static_assert(kMaxStages == 4);
   ptx::wait_for_copies<2>();
   if (stages == 4) return;
   ptx::wait_for_copies<1>();
@@ -271,12 +255,13 @@ BITROOF_DEVICE void wait_for_oldest_stage(int stages) {
 template <bool kScales>
 class Finisher {
  public:
-  BITROOF_DEVICE Finisher(const Weight& w, const Layout& layout, const Work& work, uint32_t partial_sums)
+  BITROOF_DEVICE Finisher(const Layout& layout, const Work& work, uint32_t partial_sums)
       : share_log2_(kThreadsLog2 - layout.k_warps_log2 - layout.split_log2),
         row_(static_cast<int>(threadIdx.x) & ((1 << share_log2_) - 1)),
-        n_(work.first_n + (work.rank << share_log2_) + row_),
+        exists_((work.rank << share_log2_) + row_ < work.rows_n),
+        n_(work.first_n + (exists_ ? (work.rank << share_log2_) + row_ : 0)),
         partial_sums_(partial_sums),
-        scale_(layout.factors, {clamped_n(w)}) {
+        scale_(layout.factors, {n_}) {
     static_assert(kWarps * kWarpRows == kThreads);
     if constexpr (ptx::kHasClusters) {
       if (layout.split_log2 == 0) return;
@@ -290,7 +275,7 @@ class Finisher {
   }
 
   BITROOF_DEVICE void request(const Problem& p, const Layout& layout) {
-    bias_.request(p, {clamped_n(p.w)});
+    bias_.request(p, {n_});
     if constexpr (kScales) scale_.request(p.w, layout.factors, 0);
   }
 
@@ -326,7 +311,7 @@ class Finisher {
 
   BITROOF_DEVICE void finish(const Problem& p, const Layout& layout, const Work& work, float unit) const {
     const int first_m = static_cast<int>(threadIdx.x) >> share_log2_;
-    if (n_ >= p.w.n || first_m >= work.rows_m) return;
+    if (!exists_ || first_m >= work.rows_m) return;
     Affine affine[1] = {{1.0F, 0.0F}};
     if constexpr (kScales) scale_.get(p.w, affine);
     const float scale = kScales ? affine[0].scale * unit : 1.0F;
@@ -343,19 +328,18 @@ class Finisher {
   }
 
  private:
-  [[nodiscard]] BITROOF_DEVICE uint32_t clamped_n(const Weight& w) const {
-    return min(n_, static_cast<int>(w.n) - 1);
-  }
   [[nodiscard]] BITROOF_DEVICE uint32_t barrier() const { return partial_sums_ - ptx::kBarrierBytes; }
 
-  int share_log2_, row_, n_;
+  int share_log2_, row_;
+  bool exists_;
+  uint32_t n_;
   uint32_t partial_sums_;
   PendingBias<1> bias_;
   PendingAffines<1> scale_;
 };
 
 template <class T, Codes kCodes, int kInstanceSpan, int kTileM>
-__global__ void __launch_bounds__(kThreads, blocks_per_processor(kInstanceSpan, kTileM))
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout) {
   constexpr int kChunk = chunk_columns(kCodes);
   constexpr int kSpans = kInstanceSpan == 0 ? 0 : ceil_div(kChunk, kInstanceSpan);
@@ -365,7 +349,7 @@ __global__ void __launch_bounds__(kThreads, blocks_per_processor(kInstanceSpan, 
   const Weight& w = p.w;
   const Work work = find_work<kTileM, kChunk>(p, layout);
   const int first_k = work.first_step * kChunk << layout.k_warps_log2;
-  const int warp = static_cast<int>(threadIdx.x) / kWarpSize;
+  const int warp = warp_index();
   const int k_warp = warp & ((1 << layout.k_warps_log2) - 1);
   const int first_row = (warp >> layout.k_warps_log2) * kWarpRows;
 
@@ -382,7 +366,7 @@ __global__ void __launch_bounds__(kThreads, blocks_per_processor(kInstanceSpan, 
   const auto fill_stage = [&](uint32_t stage) {
     if (steps_to_copy-- > 0) {
       codes.copy_next<4>(stage, layout.code_bytes);
-      inputs.copy_next<1>(stage + layout.x_offset, x_bytes);
+      inputs.copy_next<kTileM / 8>(stage + layout.x_offset, x_bytes);
     }
     ptx::commit_copies();
   };
@@ -391,37 +375,36 @@ __global__ void __launch_bounds__(kThreads, blocks_per_processor(kInstanceSpan, 
   for (int i = 0; i < 4; ++i) rows[i] = work.first_n + min(first_row + 8 * i + quad_index(), work.rows_n - 1);
   SpanFactors<(kSpans > 0 ? kSpans : 1), kChunk> factors(layout, rows, first_k + k_warp * kChunk);
   const ChunkProduct<T, kCodes, kSpans, kTileM> product(layout, w.bits, work.rows_m, first_row, k_warp);
-  Finisher<kSpans == 0> finisher(w, layout, work, table + layout.sum_offset);
+  Finisher<kSpans == 0> finisher(layout, work, table + layout.sum_offset);
 
-  // Memory would idle while the previous kernel drains.
-  if (layout.prefetch_steps > 0) {
-    if constexpr (kSpans > 0) factors.prefetch(w, layout);
-    codes.prefetch(min(layout.prefetch_steps, work.steps), layout.code_bytes);
-  }
   ptx::wait_for_previous_kernel();
   // Blocks that start later would crowd onto the first processors to fall free.
   ptx::let_next_kernel_start();
 
-  // The small loads go first, or they would queue behind the whole ring.
+  // Loads return in order, so the small ones must not queue behind the whole ring.
+  fill_stage(ring);
   Decoder<T, kCodes> decoder(w);
   if constexpr (kSpans > 0) factors.request_batch(w, layout);
 #pragma unroll 1
-  for (int step = 0; step < layout.stages - 1; ++step) fill_stage(ring + step * layout.stage_bytes);
-  finisher.request(p, layout);
-  decoder.prepare(w, table);
+  for (int step = 1; step < layout.stages - 1; ++step) fill_stage(ring + step * layout.stage_bytes);
+  decoder.prepare(w, table, kThreads);
 
   Sums<kTileM> sums;
   const uint32_t last_stage = ring + (layout.stages - 1) * layout.stage_bytes;
   uint32_t stage = ring;
   uint32_t free_stage = last_stage;
 #pragma unroll 1
-  for (int step = 0; step < work.steps; ++step) {
+  for (int step = 0; step < max(work.steps, 1); ++step) {
     wait_for_oldest_stage(layout.stages);
     __syncthreads();
     fill_stage(free_stage);
+    // Before the loop, the compiler would copy the result to another register, and so wait for it.
+    if (step == 0) finisher.request(p, layout);
+    if (first_row < work.rows_n && work.steps > 0) {
     product.add(sums, decoder, stage, has_shift(w), [&](int span, Affine(&affines)[4]) {
       factors.get(w, layout, step * kSpans + span, decoder.unit, affines);
     });
+}
     free_stage = stage;
     stage = stage == last_stage ? ring : stage + layout.stage_bytes;
   }

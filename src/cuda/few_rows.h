@@ -10,16 +10,12 @@ inline constexpr int kWarps = 8;
 inline constexpr int kThreadsLog2 = 8;
 inline constexpr int kThreads = 1 << kThreadsLog2;
 inline constexpr int kWarpRows = 32;  // of W
-inline constexpr int kMaxStages = 5;
+inline constexpr int kMaxStages = 4;
+inline constexpr int kResidentBlocks = 2;  // on each processor
 
 // The columns that one warp takes from one stage: at most 64 bytes of each row.
 BITROOF_HOST_DEVICE constexpr int chunk_columns(Codes codes) {
   return traits_of(codes).bits >= 1 && traits_of(codes).bits <= 4 ? 128 : 64;
-}
-
-// What the register budget allows.
-BITROOF_HOST_DEVICE constexpr int blocks_per_processor(int span, int tile_m) {
-  return span == 0 && tile_m == 8 ? 3 : 2;
 }
 
 // Int4 gives each lane a whole word, which is cheaper to decode. Its inputs are then read 16 bytes
@@ -30,6 +26,7 @@ BITROOF_HOST_DEVICE constexpr bool reads_whole_words(Codes codes) { return codes
 // then a barrier and the partial sums. A stage holds codes, then x.
 struct Layout {
   uint32_t m_tiles, n_tiles;
+  int short_rows, long_tiles;  // tiles have short_rows rows of W, and the first long_tiles one more
   int k_warps_log2;  // warps side by side along K; the others are stacked along N
   int split_log2;    // blocks of a cluster, along K
   int steps;         // stages of K that each block multiplies
@@ -39,7 +36,6 @@ struct Layout {
   int x_offset, stage_bytes;
   int sum_offset, sum_pitch;
   int shared_bytes;
-  int prefetch_steps;
   FactorLayout factors;
 };
 

@@ -123,7 +123,8 @@ BITROOF_DEVICE void multiply_tile(const Problem& p, const float* code_values, in
                                   int first_n) {
   constexpr int kTileN = 8 * Product::kRows;
   constexpr int kThreads = Product::kWarps * kWarpSize;
-  constexpr int kBlockStep = Product::kWarps * kWarpStep;
+  constexpr int kRuns = Product::kRows == 2 ? 4 : 2;  // in flight, for each row
+  constexpr int kTurn = kRuns * kWarpStep;
   __shared__ float row_units[kTileN];
   __shared__ float partial_sums[Product::kWarps][Product::kTileM][kTileN + 4];
   const Weight& w = p.w;
@@ -132,24 +133,26 @@ BITROOF_DEVICE void multiply_tile(const Problem& p, const float* code_values, in
   if constexpr (Product::kNeedsRowUnit) find_row_units<kTileN, kThreads>(w, first_n, row_units);
 
   RowReader readers[Product::kRows];
-  uint64_t windows[Product::kRows];
   const int own_k = lane_in_quad() * kRunLength;
 #pragma unroll
   for (int i = 0; i < Product::kRows; ++i) {
     const int row = 8 * i + quad_index();
     readers[i].start(w, min(first_n + row, static_cast<int>(w.n) - 1), 1.0F / row_unit(row),
                      scales_after_sum(w));
-    windows[i] = readers[i].request(w, warp * kWarpStep + own_k);
   }
   Product product;
-  for (int k = warp * kWarpStep; k < w.k; k += kBlockStep) {
-    Run weights[Product::kRows];
+  for (int k = warp * kTurn; k < w.k; k += Product::kWarps * kTurn) {
+    Window windows[Product::kRows][kRuns];
 #pragma unroll
-    for (int i = 0; i < Product::kRows; ++i) {
-      weights[i] = readers[i].decode(w, code_values, windows[i], k + own_k);
-      windows[i] = readers[i].request(w, k + kBlockStep + own_k);
+    for (int i = 0; i < Product::kRows; ++i) readers[i].request(w, k + own_k, kWarpStep, windows[i]);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int run_k = k + own_k + run * kWarpStep;
+      Run weights[Product::kRows];
+#pragma unroll
+      for (int i = 0; i < Product::kRows; ++i) weights[i] = readers[i].decode(w, code_values, windows[i][run], run_k);
+      product.add(weights, p.x, first_m, run_k);
     }
-    product.add(weights, p.x, first_m, k + own_k);
   }
 
 #pragma unroll
@@ -177,7 +180,7 @@ BITROOF_DEVICE void multiply_tile(const Problem& p, const float* code_values, in
 }
 
 template <class Product>
-__global__ void __launch_bounds__(Product::kWarps* kWarpSize)
+__global__ void __launch_bounds__(Product::kWarps* kWarpSize, 2)
     general_kernel(const __grid_constant__ Problem p) {
   constexpr int kTileN = 8 * Product::kRows;
   __shared__ float code_values[256];
@@ -207,7 +210,7 @@ template <class T>
 Status run_on_tensor_cores(const Problem& p, const Schedule& schedule, const Device& device,
                            const Context& context) {
   return schedule.tile_m == kShortTile
-             ? run<TensorCoreProduct<T, 2, kShortTile, 16>>(p, device, context)
+             ? run<TensorCoreProduct<T, 2, kShortTile, 8>>(p, device, context)
              : run<TensorCoreProduct<T, 4, kTallTile, 4>>(p, device, context);
 }
 
@@ -230,7 +233,7 @@ Status run_general(const Problem& p, const Schedule& schedule, const Device& dev
   if (p.x.dtype == BITROOF_BF16 && device.architecture >= 80) {
     return run_on_tensor_cores<Bf16>(p, schedule, device, context);
   }
-  return schedule.tile_m == kShortTile ? run<FloatProduct<2, 8, 16>>(p, device, context)
+  return schedule.tile_m == kShortTile ? run<FloatProduct<2, 8, 8>>(p, device, context)
                                        : run<FloatProduct<4, 16, 4>>(p, device, context);
 }
 

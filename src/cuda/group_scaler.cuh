@@ -22,10 +22,6 @@ class GroupScaler {
  public:
   BITROOF_DEVICE GroupScaler(const FactorLayout& layout, const uint32_t (&rows)[2]) : pending_(layout, rows) {}
 
-  BITROOF_DEVICE void prefetch(const Weight& w, const FactorLayout& layout, int k) const {
-    pending_.prefetch(w, layout, pending_.group_of(w, layout, k));
-  }
-
   // The batch that starts at column k.
   BITROOF_DEVICE void request(const Weight& w, const FactorLayout& layout, int k) {
     pending_.request(w, layout, pending_.group_of(w, layout, k + lane_in_quad() * kSpan));
@@ -35,12 +31,12 @@ class GroupScaler {
   BITROOF_DEVICE void fit_range(const Weight& w, const FactorLayout& layout, const Decoder<T, kCodes>& decoder,
                                 int first_k, int end_k) {
     if (kIsBf16<T> || (is_integer(w) && w.scale.values.dtype == BITROOF_F16)) return;
-    constexpr int kInFlight = 4;
+    constexpr int kInFlight = 2;
     float bounds[2] = {};
     const uint32_t last_group = pending_.group_of(w, layout, end_k - 1);
 #pragma unroll 1
     for (uint32_t group = pending_.group_of(w, layout, first_k); group <= last_group; group += 4 * kInFlight) {
-      PendingAffines<2> scans[kInFlight] = {pending_, pending_, pending_, pending_};
+      PendingAffines<2> scans[kInFlight] = {pending_.for_same_rows(), pending_.for_same_rows()};
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) scans[j].request(w, layout, min(group + 4 * j + lane_in_quad(), last_group));
 #pragma unroll
@@ -120,8 +116,6 @@ template <class T, Codes kCodes>
 class RowScaler {
  public:
   BITROOF_DEVICE RowScaler(const FactorLayout& layout, const uint32_t (&rows)[2]) : pending_(layout, rows) {}
-
-  BITROOF_DEVICE void prefetch(const Weight& /*w*/, const FactorLayout& /*layout*/, int /*k*/) const {}
 
   BITROOF_DEVICE void request(const Weight& w, const FactorLayout& layout, int /*k*/) { pending_.request(w, layout, 0); }
 

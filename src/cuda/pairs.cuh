@@ -41,6 +41,11 @@ BITROOF_DEVICE Value kept(Value value) {
 
 BITROOF_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
+// Through a shuffle, so that the compiler knows it is the same throughout the warp.
+BITROOF_DEVICE int warp_index() {
+  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
+}
+
 // In tensor-core fragments, each run of four lanes (a quad) shares a row.
 BITROOF_DEVICE int quad_index() { return lane_index() / 4; }
 BITROOF_DEVICE int lane_in_quad() { return static_cast<int>(threadIdx.x % 4); }

@@ -161,11 +161,6 @@ BITROOF_DEVICE void let_next_kernel_start() {
 #endif
 }
 
-// Safe before wait_for_previous_kernel, since L2 sees every write.
-BITROOF_DEVICE void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // ---- Clusters and transaction barriers
 
 #if __CUDA_ARCH__ >= 900

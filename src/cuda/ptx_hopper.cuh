@@ -7,11 +7,6 @@
 
 namespace bitroof::cuda::ptx {
 
-// Orders this thread's earlier accesses to shared memory before the copy engine's.
-BITROOF_DEVICE void fence_before_copy_engine() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
 BITROOF_DEVICE void barrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
@@ -36,10 +31,18 @@ BITROOF_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int col, int r
       : "memory");
 }
 
-BITROOF_DEVICE void prefetch_box_to_l2(const CUtensorMap& map, int col, int row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(col),
-               "r"(row)
-               : "memory");
+// Like __syncthreads, for the block's first `threads` threads.
+BITROOF_DEVICE void sync_first(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
+
+// Whole warpgroups give registers to the block's pool, and take them from it.
+template <int kRegisters>
+BITROOF_DEVICE void lower_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+BITROOF_DEVICE void raise_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 BITROOF_DEVICE void send(uint32_t address, int rank, uint32_t barrier, float4 values) {
@@ -66,9 +69,6 @@ BITROOF_DEVICE uint64_t swizzled_operand(uint32_t address) {
   return uint64_t{1} << 62 | kEightRows << 32 | uint64_t{1} << 16 | (address & 0x3FFFF) >> 4;
 }
 
-inline constexpr char kBf16Operands[] = "bf16.bf16";
-inline constexpr char kF16Operands[] = "f16.f16";
-
 // sums[64 × 2·kCount] += a[64 × 16] · b, with a in registers and b in shared memory.
 template <class T, int kCount>
 BITROOF_DEVICE void wgmma(float (&sums)[kCount], const uint32_t (&a)[4], uint64_t b) {
@@ -93,23 +93,28 @@ BITROOF_DEVICE void wgmma(float (&sums)[kCount], const uint32_t (&a)[4], uint64_
   ", %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102" \
   ", %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115" \
   ", %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define BITROOF_WGMMA(count, shape, types, operands)                                               \
-  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." types " {" BITROOF_NAMES_##count      \
+#define BITROOF_TYPED_WGMMA(count, shape, type, operands)                                           \
+  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type " {" BITROOF_NAMES_##count      \
                "}, " operands ", 1, 1, 1, 0;"                                                      \
                : BITROOF_SUMS_##count(0)                                                           \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),                               \
-                 "C"(kIsBf16<T> ? kBf16Operands : kF16Operands))
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define BITROOF_WGMMA(count, shape, operands) \
+  if constexpr (kIsBf16<T>) { \
+    BITROOF_TYPED_WGMMA(count, shape, "bf16", operands); \
+  } else { \
+    BITROOF_TYPED_WGMMA(count, shape, "f16", operands); \
+  }
   if constexpr (kCount == 8) {
-    BITROOF_WGMMA(8, "m64n16k16", "%13", "{%8, %9, %10, %11}, %12");
+    BITROOF_WGMMA(8, "m64n16k16", "{%8, %9, %10, %11}, %12")
   } else if constexpr (kCount == 16) {
-    BITROOF_WGMMA(16, "m64n32k16", "%21", "{%16, %17, %18, %19}, %20");
+    BITROOF_WGMMA(16, "m64n32k16", "{%16, %17, %18, %19}, %20")
   } else if constexpr (kCount == 32) {
-    BITROOF_WGMMA(32, "m64n64k16", "%37", "{%32, %33, %34, %35}, %36");
+    BITROOF_WGMMA(32, "m64n64k16", "{%32, %33, %34, %35}, %36")
   } else if constexpr (kCount == 64) {
-    BITROOF_WGMMA(64, "m64n128k16", "%69", "{%64, %65, %66, %67}, %68");
+    BITROOF_WGMMA(64, "m64n128k16", "{%64, %65, %66, %67}, %68")
   } else {
     static_assert(kCount == 128);
-    BITROOF_WGMMA(128, "m64n256k16", "%133", "{%128, %129, %130, %131}, %132");
+    BITROOF_WGMMA(128, "m64n256k16", "{%128, %129, %130, %131}, %132")
   }
 }
 

@@ -31,7 +31,9 @@ Layout make_layout(const Problem& p, Codes codes, const Schedule& schedule, cons
   layout.m_tiles = static_cast<uint32_t>(ceil_div(p.x.rows, schedule.tile_m));
   layout.n_tiles = static_cast<uint32_t>(ceil_div(p.w.n, schedule.tile_n));
   layout.band = static_cast<uint32_t>(2048 / tile_m);
+  layout.tile_n = tile_n;
   layout.split = schedule.split;
+  layout.by_split = Divisor(schedule.split);
   layout.steps = ceil_div(static_cast<int>(p.w.k), columns);
   layout.stages = schedule.stages;
   layout.code_bytes = columns * p.w.bits / 8;
@@ -47,7 +49,6 @@ Layout make_layout(const Problem& p, Codes codes, const Schedule& schedule, cons
   }
   layout.barrier_offset = traits_of(codes).table_bytes + ring_bytes;
   layout.shared_bytes = layout.barrier_offset + 16 * layout.stages + threads_of(schedule) / 32 * 8;
-  layout.prefetch_steps = g_prefetch;
   layout.factors = factor_layout(p.w);
   return layout;
 }
@@ -72,7 +73,7 @@ Status encode_map(CUtensorMap& map, CUtensorMapDataType type, const void* data, 
   const CUresult result =
       encode(&map, type, 2, const_cast<void*>(data), sizes.data(), &stride, boxes.data(),
              every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             static_cast<CUtensorMapL2promotion>(g_early), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return BITROOF_OK;
   return fail(BITROOF_DEVICE_ERROR, "CUDA failed while describing a tensor: error %d", result);
 }
@@ -121,7 +122,7 @@ Status run_wgmma(const Problem& p, const Schedule& schedule, const Device& devic
   const auto tile_m = static_cast<int>(schedule.tile_m);
   Entry& entry = p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(line, tile_m)
                                            : find_entry<BITROOF_F16>(line, tile_m);
-  const LaunchShape shape{int64_t{layout.clusters} * layout.split, threads_of(schedule),
+  const LaunchShape shape{int64_t{layout.clusters} * layout.split, threads_of(schedule) + loader_threads(tile_m),
                           layout.shared_bytes, layout.split};
   return launch(entry, shape, device, context, {&p, &layout, &x_map, &code_map});
 }

@@ -2,8 +2,7 @@
 // operand and x read by the tensor cores from shared memory.
 //
 // A block is one to four warpgroups, each with 64 rows of W, against 16 to 256 rows of x. The copy
-// engine fills a ring of stages, which runs on from one tile into the next. Warp 0 issues the
-// copies between its products: a producer warp would cost every thread a quarter of its registers.
+// engine fills a ring of stages, which runs on from one tile into the next.
 #pragma once
 
 #include <bit>
@@ -23,7 +22,7 @@ template <int kTileM>
 BITROOF_DEVICE Corner corner_of(uint32_t tile, const Layout& layout) {
   const auto position = tile_position(tile, layout.m_tiles, layout.n_tiles, layout.band);
   return {static_cast<int>(position.m) * kTileM,
-          static_cast<int>(position.n * (blockDim.x / kGroupThreads * kGroupRows))};
+          static_cast<int>(position.n) * layout.tile_n};
 }
 
 // A place in the ring. Each stage has a barrier for "filled", then one for "free".
@@ -47,9 +46,10 @@ struct Cursor {
 // What stays the same for a block throughout.
 struct Block {
   const Layout& layout;
-  const CUtensorMap& x_map;
-  const CUtensorMap& code_map;
-  uint32_t ring, barriers;
+  uint32_t table, ring, barriers;
+  int threads;  // that multiply
+  int warp;
+  uint32_t first_tile;
   int rank;  // in the cluster
   int first_step, end_step;
 };
@@ -58,41 +58,32 @@ BITROOF_DEVICE uint32_t sums_barrier(const Block& block, uint32_t warp) {
   return block.barriers + (2 * block.layout.stages + warp) * ptx::kBarrierBytes;
 }
 
-// Walks the block's tiles and steps, ahead of the products. A whole warp runs it.
+// Run by one thread: keeps the ring full until the block's last tile.
 template <int kTileM, int kColumns>
-class Loader {
- public:
-  BITROOF_DEVICE Loader(const Block& block, uint32_t tile)
-      : tile_(tile), corner_(corner_of<kTileM>(tile, block.layout)), step_(block.first_step) {}
-
-  BITROOF_DEVICE void fill_next_stage(const Block& block) {
-    const Layout& layout = block.layout;
-    if (tile_ >= layout.m_tiles * layout.n_tiles) return;
-    // On a new barrier, the lap before the first counts as complete.
-    ptx::barrier_wait(cursor_.free(block.barriers), cursor_.lap ^ 1);
-    if (ptx::elect_one_lane()) {
-      const uint32_t stage = block.ring + cursor_.slot * layout.stage_bytes;
-      const uint32_t filled = cursor_.filled(block.barriers);
+BITROOF_DEVICE void load_tiles(const Block& block, const CUtensorMap& x_map, const CUtensorMap& code_map) {
+  const Layout& layout = block.layout;
+  ptx::prefetch_map(code_map);
+  ptx::prefetch_map(x_map);
+  Cursor cursor;
+#pragma unroll 1
+  for (uint32_t tile = block.first_tile; tile < layout.m_tiles * layout.n_tiles; tile += layout.clusters) {
+    const Corner corner = corner_of<kTileM>(tile, layout);
+    if (tile == block.first_tile) ptx::wait_for_previous_kernel();
+#pragma unroll 1
+    for (int step = block.first_step; step < block.end_step; ++step, cursor.advance(layout)) {
+      const uint32_t stage = block.ring + cursor.slot * layout.stage_bytes;
+      const uint32_t filled = cursor.filled(block.barriers);
+      // On a new barrier, the lap before the first counts as complete.
+      ptx::barrier_wait(cursor.free(block.barriers), cursor.lap ^ 1);
       ptx::barrier_arrive_expecting(filled, layout.stage_bytes);
-      ptx::copy_box(stage + 2 * kTileM * kColumns, block.code_map, step_ * layout.code_bytes, corner_.n, filled);
+      ptx::copy_box(stage + 2 * kTileM * kColumns, code_map, step * layout.code_bytes, corner.n, filled);
 #pragma unroll
       for (int col = 0; col < kColumns; col += kBoxColumns) {
-        ptx::copy_box(stage + 2 * kTileM * col, block.x_map, step_ * kColumns + col, corner_.m, filled);
+        ptx::copy_box(stage + 2 * kTileM * col, x_map, step * kColumns + col, corner.m, filled);
       }
     }
-    cursor_.advance(layout);
-    if (++step_ < block.end_step) return;
-    step_ = block.first_step;
-    tile_ += layout.clusters;
-    corner_ = corner_of<kTileM>(tile_, layout);
   }
-
- private:
-  uint32_t tile_;
-  Corner corner_;
-  int step_;
-  Cursor cursor_;
-};
+}
 
 // A quad takes two neighbouring rows of W, so that its results are neighbours in y. The upper quads
 // take them in reverse, which spreads each load over all banks.
@@ -146,11 +137,11 @@ template <class T, int kTileM>
 BITROOF_DEVICE void store_through_ring(const Problem& p, const Block& block, const TileWriter<T>& writer,
                                        const float (&sums)[kTileM / 2]) {
   const int split = block.layout.split;
-  const int part_bytes = static_cast<int>(blockDim.x * sizeof(float4));
+  const int part_bytes = block.threads * static_cast<int>(sizeof(float4));
   const uint32_t own_place = block.ring + threadIdx.x * sizeof(float4);
-  const int first_owner = static_cast<int>(threadIdx.x / kWarpSize) % split;
+  const int first_owner = block.warp - static_cast<int>(block.layout.by_split.divide(block.warp)) * split;
   const int first_own = block.rank - first_owner + (block.rank < first_owner ? split : 0);
-  const uint32_t arrived = sums_barrier(block, threadIdx.x / kWarpSize);
+  const uint32_t arrived = sums_barrier(block, block.warp);
   // No block may write to a ring that is still being read.
   if (split > 1) {
     ptx::cluster_arrive();
@@ -158,7 +149,7 @@ BITROOF_DEVICE void store_through_ring(const Problem& p, const Block& block, con
     if (lane_index() == 0) ptx::barrier_arrive_expecting(arrived, owned * (split - 1) * kWarpSize * 16);
     ptx::cluster_wait();
   } else {
-    __syncthreads();
+    ptx::sync_first(block.threads);
   }
   int owner = first_owner;
   int turn = 0;  // within the round
@@ -199,38 +190,13 @@ BITROOF_DEVICE void store_through_ring(const Problem& p, const Block& block, con
 }
 
 template <class T, Codes kCodes, int kInstanceSpan, int kTileM>
-__global__ void __launch_bounds__(max_groups(kTileM) * kGroupThreads, 1)
-    kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout,
-           const __grid_constant__ CUtensorMap x_map, const __grid_constant__ CUtensorMap code_map) {
+BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
   constexpr int kColumns = stage_columns(kCodes, kTileM);
   constexpr int kSwizzle = swizzle_bytes(kCodes, kTileM);
   constexpr int kSpan = kInstanceSpan == 0 || kInstanceSpan > kColumns ? kColumns : kInstanceSpan;
   using Scaler = std::conditional_t<kInstanceSpan == 0, RowScaler<T, kCodes>, GroupScaler<T, kCodes, kSpan>>;
-  extern __shared__ __align__(1024) uint4 shared_memory[];
-  const uint32_t table = ptx::shared_address(shared_memory);
+  const Layout& layout = block.layout;
   const Weight& w = p.w;
-  const int rank = static_cast<int>(blockIdx.x) % layout.split;
-  const uint32_t first_tile = blockIdx.x / layout.split;
-  const Block block{layout, x_map, code_map, table + traits_of(kCodes).table_bytes, table + layout.barrier_offset,
-                    rank, rank * layout.steps / layout.split, (rank + 1) * layout.steps / layout.split};
-  // Through a shuffle, so that the compiler knows it is the same for the whole warp.
-  const bool loads = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0) == 0;
-
-  Loader<kTileM, kColumns> loader(block, first_tile);
-  if (threadIdx.x < layout.stages) {
-    const Cursor cursor{static_cast<int>(threadIdx.x)};
-    ptx::barrier_init(cursor.filled(block.barriers), 1);
-    ptx::barrier_init(cursor.free(block.barriers), static_cast<int>(blockDim.x) / kWarpSize);
-    ptx::fence_before_copy_engine();
-  }
-  if (layout.split > 1 && lane_index() == 0) ptx::barrier_init(sums_barrier(block, threadIdx.x / kWarpSize), 1);
-  if (threadIdx.x / kWarpSize == 1 && ptx::elect_one_lane()) {
-    ptx::prefetch_map(code_map);
-    ptx::prefetch_map(x_map);
-    for (int step = block.first_step; step < min(block.end_step, block.first_step + layout.prefetch_steps); ++step) {
-      ptx::prefetch_box_to_l2(code_map, step * layout.code_bytes, corner_of<kTileM>(first_tile, layout).n);
-    }
-  }
   uint32_t own_codes[2];
   for (int i = 0; i < 2; ++i) {
     const uint32_t offset = own_row(i) * layout.code_pitch;
@@ -238,29 +204,22 @@ __global__ void __launch_bounds__(max_groups(kTileM) * kGroupThreads, 1)
     own_codes[i] = kept(2 * kTileM * kColumns + (kSwizzle == 0 ? offset : offset ^ (offset >> 3 & (kSwizzle - 16))));
   }
   const int first_k = block.first_step * kColumns;
-  Corner corner = corner_of<kTileM>(first_tile, layout);
+  Corner corner = corner_of<kTileM>(block.first_tile, layout);
   const auto row_in = [&](int i) -> uint32_t { return min(corner.n + own_row(i), static_cast<int>(w.n) - 1); };
   Scaler scaler(layout.factors, {row_in(0), row_in(1)});
-  if (layout.prefetch_steps > 0) scaler.prefetch(w, layout.factors, first_k);
-  __syncthreads();
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
 
-  // The small loads go first, or they would queue behind the whole ring.
   Decoder<T, kCodes> decoder(w);
   scaler.request(w, layout.factors, first_k);
-  if (loads) {
-#pragma unroll 1
-    for (int stage = 1; stage < layout.stages; ++stage) loader.fill_next_stage(block);
-  }
   if constexpr (traits_of(kCodes).table_bytes > 0) {
-    decoder.prepare(w, table);
-    __syncthreads();
+    decoder.prepare(w, block.table, block.threads);
+    ptx::sync_first(block.threads);
   }
 
   Cursor cursor;
 #pragma unroll 1
-  for (uint32_t tile = first_tile; tile < layout.m_tiles * layout.n_tiles;) {
+  for (uint32_t tile = block.first_tile; tile < layout.m_tiles * layout.n_tiles;) {
     PendingBias<2> bias;
     bias.request(p, {row_in(0), row_in(1)});
     scaler.fit_range(w, layout.factors, decoder, first_k, block.end_step * kColumns);
@@ -310,7 +269,6 @@ __global__ void __launch_bounds__(max_groups(kTileM) * kGroupThreads, 1)
       }
       held = cursor.free(block.barriers);
       cursor.advance(layout);
-      if (loads) loader.fill_next_stage(block);
     }
     ptx::wgmma_wait<0>();
     if (lane_index() == 0) ptx::barrier_arrive(held);
@@ -335,7 +293,47 @@ __global__ void __launch_bounds__(max_groups(kTileM) * kGroupThreads, 1)
       for (int eighth = 0; eighth < kTileM / 8; ++eighth) writer.store_pairs(p, eighth, sums + 4 * eighth);
     } else {
       store_through_ring<T, kTileM>(p, block, writer, sums);
+      return;
     }
+  }
+}
+
+template <class T, Codes kCodes, int kInstanceSpan, int kTileM>
+__global__ void __launch_bounds__(max_groups(kTileM) * kGroupThreads + loader_threads(kTileM), 1)
+    kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout,
+           const __grid_constant__ CUtensorMap x_map, const __grid_constant__ CUtensorMap code_map) {
+  constexpr bool kMovesRegisters = loader_threads(kTileM) == kGroupThreads;
+  extern __shared__ __align__(1024) uint4 shared_memory[];
+  const uint32_t table = ptx::shared_address(shared_memory);
+  const int warp = warp_index();
+  const uint32_t cluster = layout.by_split.divide(blockIdx.x);
+  const auto rank = static_cast<int>(blockIdx.x - cluster * layout.split);
+  const Block block{.layout = layout,
+                    .table = table,
+                    .ring = table + traits_of(kCodes).table_bytes,
+                    .barriers = table + layout.barrier_offset,
+                    .threads = layout.tile_n * (kGroupThreads / kGroupRows),
+                    .warp = warp,
+                    .first_tile = cluster,
+                    .rank = rank,
+                    .first_step = static_cast<int>(layout.by_split.divide(rank * layout.steps)),
+                    .end_step = static_cast<int>(layout.by_split.divide((rank + 1) * layout.steps))};
+  const int warps = block.threads / kWarpSize;
+  if (warp < layout.stages && ptx::elect_one_lane()) {
+    for (Cursor cursor{warp}; cursor.slot < layout.stages; cursor.slot += warps + loader_threads(kTileM) / kWarpSize) {
+      ptx::barrier_init(cursor.filled(block.barriers), 1);
+      ptx::barrier_init(cursor.free(block.barriers), warps);
+    }
+  }
+  if (layout.split > 1 && warp < warps && ptx::elect_one_lane()) ptx::barrier_init(sums_barrier(block, warp), 1);
+  __syncthreads();
+
+  if (warp >= warps) {
+    if constexpr (kMovesRegisters) ptx::lower_registers<40>();
+    if (warp == warps && ptx::elect_one_lane()) load_tiles<kTileM, stage_columns(kCodes, kTileM)>(block, x_map, code_map);
+  } else {
+    if constexpr (kMovesRegisters) ptx::raise_registers<232>();
+    multiply_tiles<T, kCodes, kInstanceSpan, kTileM>(p, block);
   }
 }
 

@@ -11,7 +11,14 @@ inline constexpr int kGroupRows = 64;      // of W
 inline constexpr int kBoxColumns = 64;  // of x: the 128 bytes that the swizzle spans
 
 // What the register budget allows.
-BITROOF_HOST_DEVICE constexpr int max_groups(int tile_m) { return tile_m == 256 ? 2 : 4; }
+BITROOF_HOST_DEVICE constexpr int max_groups(int tile_m) {
+  if (tile_m == 256) return 2;
+  return tile_m == 128 ? 3 : 4;
+}
+
+// One warp issues the copies. The tallest tile needs its registers, which only a whole warpgroup
+// can give up.
+BITROOF_HOST_DEVICE constexpr int loader_threads(int tile_m) { return tile_m == 256 ? kGroupThreads : 32; }
 
 // Long stages read memory best, but the ring needs several. Rows of codes must be 32 bytes or more.
 BITROOF_HOST_DEVICE constexpr int stage_columns(Codes codes, int tile_m) {
@@ -29,9 +36,11 @@ BITROOF_HOST_DEVICE constexpr int swizzle_bytes(Codes codes, int tile_m) {
 // then its barriers, then one for each warp's split sums. A stage holds x, then codes.
 struct Layout {
   uint32_t m_tiles, n_tiles;
+  int tile_n;
   uint32_t band;      // see tile_position
   uint32_t clusters;  // in the grid; each takes every `clusters`th tile
   int split;          // blocks of a cluster, along K
+  Divisor by_split;
   int steps;          // stages of K in all
   int stages;         // in the ring
   int code_bytes;     // of one row in one stage
@@ -42,7 +51,6 @@ struct Layout {
   // y has x's dtype, and neighbours along N can be stored together. Other outputs, and split sums,
   // pass through the ring, so each cluster then takes one tile.
   bool stores_pairs;
-  int prefetch_steps;
   FactorLayout factors;
 };
 

@@ -61,12 +61,15 @@ BITROOF_HOST_DEVICE float e5m2_to_float(uint8_t bits) {
 BITROOF_HOST_DEVICE float e4m3_to_float(uint8_t bits) {
   // As the fields of an f16, these bits are 2^-8 of their value, subnormals included.
   const auto as_f16 = static_cast<uint16_t>((bits & 0x80) << 8 | (bits & 0x7F) << 7);
-  return (bits & 0x7F) == 0x7F ? bit_cast<float>(kFloatNan) : f16_to_float(as_f16) * 256.0F;
+  // Adding 1 carries into bit 7 for the NaN code alone. No branch, for the kernels' sake.
+  const uint32_t nan = (((bits & 0x7FU) + 1) >> 7) * kFloatNan;
+  return bit_cast<float>(bit_cast<uint32_t>(f16_to_float(as_f16) * 256.0F) | nan);
 }
 
 BITROOF_HOST_DEVICE float e8m0_to_float(uint8_t bits) {
-  if (bits == 0xFF) return bit_cast<float>(kFloatNan);
-  return bits == 0 ? 0x1p-127F : bit_cast<float>(uint32_t{bits} << 23);
+  // One mantissa bit turns 0 into 2^-127, and infinity into NaN.
+  const bool extreme = static_cast<uint8_t>(bits + 1) < 2;
+  return bit_cast<float>(uint32_t{bits} << 23 | static_cast<uint32_t>(extreme) << 22);
 }
 
 // The two narrowing conversions round to nearest, ties to even.
