@@ -8,6 +8,7 @@ namespace bitroof::cuda {
 
 const Backend& backend() {
   static constexpr std::array kKernels{
+      Kernel{"cuda_gemv", schedule_gemv, run_gemv},
       Kernel{"cuda_few_rows", schedule_few_rows, run_few_rows},
 #if defined(BITROOF_WITH_WGMMA)
       Kernel{"cuda_wgmma", schedule_wgmma, run_wgmma},

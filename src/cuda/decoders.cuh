@@ -6,7 +6,8 @@
 //
 // A decoder is constructed after the wait for the previous kernel; then the block's first `threads`
 // threads call prepare() and synchronize. decode(read(row, index)) gives value / unit + offset; the two steps
-// are apart so that a kernel can read ahead.
+// are apart so that a kernel can read ahead. pair_of(words, i) gives the same for pair i of codes
+// that a lane has to itself, which is cheaper if the kernel can give it the matching inputs.
 #pragma once
 
 #include "cuda/instances.h"
@@ -33,6 +34,9 @@ struct SharedRow {
 
 struct DecoderBase {
   static constexpr bool kHasOffset = false;
+  // Whether the offset is so near the codes that taking offset · Σx from the sums, instead, loses
+  // nothing that T could hold. That spares a third of the decoding.
+  static constexpr bool kOffsetIsSmall = false;
   float offset = 0;
   float unit = 1;
   float largest = 0;  // finite |value / unit|
@@ -46,6 +50,7 @@ struct Decoder;
 template <class T>
 struct Decoder<T, Codes::kInt4> : DecoderBase {
   static constexpr bool kHasOffset = true;
+  static constexpr bool kOffsetIsSmall = kIsBf16<T>;
   uint32_t offset_pair;
   uint32_t own_bytes = kept(0x40U + 0x11 * lane_in_quad());
 
@@ -68,10 +73,7 @@ struct Decoder<T, Codes::kInt4> : DecoderBase {
     return {pair(low, 0), pair(low, 1), pair(high, 0), pair(high, 1)};
   }
 
-  // Eight neighbouring weights, for a kernel that can give each lane the matching inputs.
-  BITROOF_DEVICE Unit decode_word(uint32_t word) const {
-    return {pair(word, 0), pair(word, 1), pair(word, 2), pair(word, 3)};
-  }
+  BITROOF_DEVICE uint32_t pair_of(const uint32_t* words, int index) const { return pair(words[index / 4], index % 4); }
 
   BITROOF_DEVICE uint32_t pair(uint32_t word, int byte) const {
     // byte · 0x8008 has the low nibble at bit 3 and the high one at bit 19.
@@ -81,13 +83,11 @@ struct Decoder<T, Codes::kInt4> : DecoderBase {
   }
 };
 
-// Self::convert(low, high) picks this lane's two codes from eight.
+// Self::convert turns two codes, arranged by the permutation Self::kPattern, into their values.
 template <class Self>
 struct ByteDecoder : DecoderBase {
-  // Permutation selectors: `pattern` as lane 0 would write it.
-  static BITROOF_DEVICE uint32_t selector(uint32_t pattern) {
-    return kept(pattern + 0x2222 * lane_in_quad());
-  }
+  static BITROOF_DEVICE uint32_t selector(int pair) { return Self::kPattern + 0x2222 * pair; }
+  uint32_t own_selector = kept(selector(lane_in_quad()));
 
   struct Bytes {
     uint4 first, second;
@@ -99,25 +99,27 @@ struct ByteDecoder : DecoderBase {
   }
 
   BITROOF_DEVICE Unit decode(const Bytes& bytes) const {
-    const auto& self = static_cast<const Self&>(*this);
+    const auto own = [&](uint32_t low, uint32_t high) { return Self::convert(ptx::permute(low, high, own_selector)); };
     const auto& [first, second] = bytes;
-    return {self.convert(first.x, first.y), self.convert(first.z, first.w),
-            self.convert(second.x, second.y), self.convert(second.z, second.w)};
+    return {own(first.x, first.y), own(first.z, first.w), own(second.x, second.y), own(second.z, second.w)};
+  }
+
+  BITROOF_DEVICE uint32_t pair_of(const uint32_t* words, int index) const {
+    return Self::convert(ptx::permute(words[index / 2], 0, selector(index % 2)));
   }
 };
 
 template <class T>
 struct Decoder<T, Codes::kInt8> : ByteDecoder<Decoder<T, Codes::kInt8>> {
   static constexpr bool kHasOffset = !kIsBf16<T>;
-  uint32_t doubled = this->selector(0x1100);
+  static constexpr uint32_t kPattern = 0x1100;
 
   BITROOF_DEVICE explicit Decoder(const Weight& /*w*/) {
     this->offset = kHasOffset ? 1024 + 128 : 0;
     this->largest = 128;
   }
 
-  BITROOF_DEVICE uint32_t convert(uint32_t low, uint32_t high) const {
-    const uint32_t codes = ptx::permute(low, high, doubled);
+  static BITROOF_DEVICE uint32_t convert(uint32_t codes) {
     if constexpr (kIsBf16<T>) {
       // Seven mantissa bits hold 128 + the low seven; the sign bit turns another 128 into 256.
       return Pairs<T>::subtract(ptx::mask_and_flip(codes, 0x007F007F, 0x43004300),
@@ -131,13 +133,12 @@ struct Decoder<T, Codes::kInt8> : ByteDecoder<Decoder<T, Codes::kInt8>> {
 template <class T>
 struct Decoder<T, Codes::kE4m3> : ByteDecoder<Decoder<T, Codes::kE4m3>> {
   static constexpr bool kInHardware = ptx::kConvertsFp8 && !kIsBf16<T>;
-  uint32_t own_bytes = this->selector(kInHardware ? 0x0010 : 0x9180);
+  static constexpr uint32_t kPattern = kInHardware ? 0x0010 : 0x9180;
 
   BITROOF_DEVICE explicit Decoder(const Weight& /*w*/) { this->largest = 448; }
 
-  BITROOF_DEVICE uint32_t convert(uint32_t low, uint32_t high) const {
+  static BITROOF_DEVICE uint32_t convert(uint32_t codes) {
     using P = Pairs<T>;
-    const uint32_t codes = ptx::permute(low, high, own_bytes);
     if constexpr (kInHardware) {
       return ptx::e4m3_pair_to_f16(static_cast<uint16_t>(codes));
     } else {
@@ -153,12 +154,12 @@ struct Decoder<T, Codes::kE4m3> : ByteDecoder<Decoder<T, Codes::kE4m3>> {
 
 template <class T>
 struct Decoder<T, Codes::kE5m2> : ByteDecoder<Decoder<T, Codes::kE5m2>> {
-  uint32_t doubled = this->selector(0x1100);
+  static constexpr uint32_t kPattern = 0x1100;
 
   BITROOF_DEVICE explicit Decoder(const Weight& /*w*/) { this->largest = 57344; }
 
-  BITROOF_DEVICE uint32_t convert(uint32_t low, uint32_t high) const {
-    const uint32_t halves = ptx::permute(low, high, doubled) & 0xFF00FF00;
+  static BITROOF_DEVICE uint32_t convert(uint32_t codes) {
+    const uint32_t halves = codes & 0xFF00FF00;
     if constexpr (kIsBf16<T>) {
       const float2 values = __half22float2(bit_cast<__half2>(halves));
       return ptx::permute(bit_cast<uint32_t>(values.x), bit_cast<uint32_t>(values.y), 0x7632);
@@ -251,22 +252,28 @@ struct PairLookupDecoder : LookupDecoder {
   }
 
   BITROOF_DEVICE Unit decode(Words codes) const {
-    auto& words = codes.words;
-    // Bring this lane's pair j to byte kBits · j. At 4 bits, the dot product can pick it instead.
-    if constexpr (kBits < 4) {
-#pragma unroll
-      for (int i = 0; i < kBits; ++i) {
-        words[i] = __funnelshift_r(words[i], words[i + 1 < kBits ? i + 1 : i], own_bits) &
-                   (kValues * kValues - 1) * 0x01010101U;
-      }
-    }
+    // Shifted by own_bits, this lane's pair j is in byte kBits · j. At 4 bits no shift is needed.
     Unit out;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const uint32_t pick = uint32_t{kEntryBytes} << (kBits == 4 ? own_bits : kBits * j % 4 * 8);
-      out.pairs[j] = ptx::shared_at<uint32_t>(__dp4a(words[kBits * j / 4], pick, own_copy));
+      out.pairs[j] = kBits == 4 ? look_up(codes.words[j], own_bits) : look_up(fields(codes.words, kBits * j / 4, own_bits), kBits * j % 4 * 8);
     }
     return out;
+  }
+
+  BITROOF_DEVICE uint32_t pair_of(const uint32_t* words, int index) const {
+    const int bit = 2 * kBits * index;
+    return look_up(fields(words, bit / 32, bit % 8), bit % 32 / 8 * 8);
+  }
+
+  // A word of the stream, shifted right, with one pair's bits left in each byte.
+  static BITROOF_DEVICE uint32_t fields(const uint32_t* words, int word, int shift) {
+    return __funnelshift_r(words[word], words[word + 1 < kBits ? word + 1 : word], shift) & (kValues * kValues - 1) * 0x01010101U;
+  }
+
+  // One dot product picks the byte at `bit`, scales it and adds the table's address.
+  BITROOF_DEVICE uint32_t look_up(uint32_t bytes, int bit) const {
+    return ptx::shared_at<uint32_t>(__dp4a(bytes, uint32_t{kEntryBytes} << bit, own_copy));
   }
 };
 
@@ -317,5 +324,10 @@ struct Decoder<T, Codes::kLookupAnyWidth> : LookupDecoder {
     return codes;
   }
 };
+
+template <class T, Codes kCodes>
+BITROOF_DEVICE uint32_t without_offset(const Decoder<T, kCodes>& decoder, uint32_t pair) {
+  return Decoder<T, kCodes>::kHasOffset ? Pairs<T>::subtract(pair, Pairs<T>::both(decoder.offset)) : pair;
+}
 
 }  // namespace bitroof::cuda

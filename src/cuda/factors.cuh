@@ -109,4 +109,49 @@ class PendingAffines {
   PendingFloats<kRows> scales_, shifts_;
 };
 
+// What finishes one row's sums: its bias and, if kScales, its one scale.
+template <bool kScales>
+class RowFactors {
+ public:
+  BITROOF_DEVICE RowFactors(const FactorLayout& layout, uint32_t n) : n_(n), scale_(layout, {n}) {}
+
+  // Called ahead of a loop, this makes the compiler copy the results into the loop's registers,
+  // which waits for them. Call it in the first round instead.
+  BITROOF_DEVICE void request(const Problem& p, const FactorLayout& layout) {
+    bias_.request(p, {n_});
+    if constexpr (kScales) scale_.request(p.w, layout, 0);
+  }
+
+  // `unit` is the decoder's.
+  [[nodiscard]] BITROOF_DEVICE float apply(const Problem& p, float sum, float unit) const {
+    if constexpr (kScales) {
+      Affine affine[1];
+      scale_.get(p.w, affine);
+      sum *= affine[0].scale * unit;
+    }
+    return sum + bias_.get(p, 0);
+  }
+
+ private:
+  uint32_t n_;
+  PendingBias<1> bias_;
+  PendingAffines<1> scale_;
+};
+
+// Adds each column of a B operand to `sums`, in every row.
+template <class T>
+BITROOF_DEVICE void add_columns(float (&sums)[4], uint32_t b0, uint32_t b1) {
+  constexpr uint32_t kOnes = kIsBf16<T> ? 0x3F803F80 : 0x3C003C00;
+  ptx::mma<T>(sums, {kOnes, kOnes, kOnes, kOnes}, b0, b1);
+}
+
+// sum + Σ x · (scale · value + shift) over one span, from Σ x · value and Σ x. With kOffset the
+// values in `product` still have `offset` added.
+template <bool kOffset>
+BITROOF_DEVICE float add_span(float sum, float product, float x_sum, Affine affine, float offset, bool shifted) {
+  sum += affine.scale * (kOffset ? product - offset * x_sum : product);
+  // Without a shift, an infinite input must not meet a factor of zero.
+  return shifted ? sum + affine.shift * x_sum : sum;
+}
+
 }  // namespace bitroof::cuda

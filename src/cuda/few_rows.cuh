@@ -31,10 +31,9 @@ BITROOF_DEVICE Work find_work(const Problem& p, const Layout& layout) {
   Work work;
   work.rank = static_cast<int>(blockIdx.x) & ((1 << layout.split_log2) - 1);
   work.first_m = int64_t{tile.m} * kTileM;
-  const auto tile_n = static_cast<int>(tile.n);
-  work.first_n = tile_n * layout.short_rows + min(tile_n, layout.long_tiles);
+  work.first_n = layout.shares.first(tile.n);
   work.rows_m = static_cast<int>(min(p.x.rows - work.first_m, int64_t{kTileM}));
-  work.rows_n = layout.short_rows + (tile_n < layout.long_tiles ? 1 : 0);
+  work.rows_n = layout.shares.count(tile.n);
   work.first_step = work.rank * layout.steps;
   const int all_steps = ((static_cast<int>(p.w.k) - 1) / kChunk >> layout.k_warps_log2) + 1;
   work.steps = min(layout.steps, all_steps - work.first_step);
@@ -137,10 +136,8 @@ class ChunkProduct {
   static constexpr int kChunk = chunk_columns(kCodes);
   static constexpr int kMTiles = kTileM / 8;
   static constexpr bool kWholeWords = reads_whole_words(kCodes);
-  // bf16's offset is so near the codes that taking offset · Σx from the sums loses nothing that
-  // bf16 could hold, and it spares a third of the decoding.
-  static constexpr bool kOffsetLeavesLast = kCodes == Codes::kInt4 && kIsBf16<T> && kSpans > 0;
   using CodeDecoder = Decoder<T, kCodes>;
+  static constexpr bool kOffsetLeavesLast = kSpans > 0 && CodeDecoder::kOffsetIsSmall;
 
  public:
   BITROOF_DEVICE ChunkProduct(const Layout& layout, int bits, int rows_m, int first_row, int k_warp) {
@@ -164,7 +161,6 @@ class ChunkProduct {
   BITROOF_DEVICE void add(Sums<kTileM>& sums, const CodeDecoder& decoder, uint32_t stage, bool shifted,
                           GetFactors get_factors) const {
     constexpr int kStepsPerSpan = kChunk / 16 / (kSpans > 0 ? kSpans : 1);
-    constexpr uint32_t kOnes = kIsBf16<T> ? 0x3F803F80 : 0x3C003C00;
     Sums<kTileM> span_sums;
     Sums<kTileM>& products = kSpans == 0 ? sums : span_sums;
     float x_sums[kMTiles][4] = {};
@@ -185,7 +181,7 @@ class ChunkProduct {
           const uint32_t* lower = weights[2 * i + 1].pairs + half;
           ptx::mma<T>(products.tiles[i][j], {upper[0], lower[0], upper[1], lower[1]}, b[0], b[1]);
         }
-        if constexpr (kSpans > 0) ptx::mma<T>(x_sums[j], {kOnes, kOnes, kOnes, kOnes}, b[0], b[1]);
+        if constexpr (kSpans > 0) add_columns<T>(x_sums[j], b[0], b[1]);
       }
       if (kSpans > 0 && (step + 1) % kStepsPerSpan == 0) {
         fold(sums, span_sums, x_sums, affines, decoder.offset, shifted);
@@ -202,7 +198,7 @@ class ChunkProduct {
       uint32_t words[4];
       ptx::load_tiles(words, stage + codes_[0] + 16 * unit);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) weights[i] = decoder.decode_word(words[i]);
+      for (int i = 0; i < 16; ++i) weights[i / 4].pairs[i % 4] = decoder.pair_of(words, i);
 #pragma unroll
       for (int j = 0; j < kMTiles; ++j) {
         const auto eight = ptx::shared_at<uint4>(stage + x_[j] + 64 * unit);
@@ -214,11 +210,11 @@ class ChunkProduct {
 #pragma unroll
       for (int i = 0; i < 4; ++i) weights[i] = decoder.decode(decoder.read(SharedRow<false>{stage + codes_[i]}, unit));
     }
-    if constexpr (CodeDecoder::kHasOffset && !kOffsetLeavesLast) {
+    if constexpr (!kOffsetLeavesLast) {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         uint32_t& pair = weights[i / 4].pairs[i % 4];
-        pair = Pairs<T>::subtract(pair, Pairs<T>::both(decoder.offset));
+        pair = without_offset(decoder, pair);
       }
     }
   }
@@ -229,11 +225,7 @@ class ChunkProduct {
     for (int i = 0; i < 4; ++i) {
 #pragma unroll
       for (int j = 0; j < 2 * kMTiles; ++j) {
-        const float x_sum = x_sums[j / 2][j % 2];
-        const float product = kOffsetLeavesLast ? span_sums.at(i, j) - offset * x_sum : span_sums.at(i, j);
-        sums.at(i, j) += affines[i].scale * product;
-        // Without a shift, an infinite input must not meet a factor of zero.
-        if (shifted) sums.at(i, j) += affines[i].shift * x_sum;
+        sums.at(i, j) = add_span<kOffsetLeavesLast>(sums.at(i, j), span_sums.at(i, j), x_sums[j / 2][j % 2], affines[i], offset, shifted);
       }
     }
   }
@@ -261,7 +253,7 @@ class Finisher {
         exists_((work.rank << share_log2_) + row_ < work.rows_n),
         n_(work.first_n + (exists_ ? (work.rank << share_log2_) + row_ : 0)),
         partial_sums_(partial_sums),
-        scale_(layout.factors, {n_}) {
+        factors_(layout.factors, n_) {
     static_assert(kWarps * kWarpRows == kThreads);
     if constexpr (ptx::kHasClusters) {
       if (layout.split_log2 == 0) return;
@@ -275,8 +267,7 @@ class Finisher {
   }
 
   BITROOF_DEVICE void request(const Problem& p, const Layout& layout) {
-    bias_.request(p, {n_});
-    if constexpr (kScales) scale_.request(p.w, layout.factors, 0);
+    factors_.request(p, layout.factors);
   }
 
   template <int kTileM>
@@ -312,9 +303,6 @@ class Finisher {
   BITROOF_DEVICE void finish(const Problem& p, const Layout& layout, const Work& work, float unit) const {
     const int first_m = static_cast<int>(threadIdx.x) >> share_log2_;
     if (!exists_ || first_m >= work.rows_m) return;
-    Affine affine[1] = {{1.0F, 0.0F}};
-    if constexpr (kScales) scale_.get(p.w, affine);
-    const float scale = kScales ? affine[0].scale * unit : 1.0F;
     const int parts = 1 << (layout.k_warps_log2 + layout.split_log2);
 #pragma unroll 1
     for (int m = first_m; m < work.rows_m; m += kThreads >> share_log2_) {
@@ -323,7 +311,7 @@ class Finisher {
       for (int part = 0; part < parts; ++part) {
         sum += ptx::shared_at<float>(partial_sums_ + (part * work.rows_m + m) * layout.sum_pitch + 4 * row_);
       }
-      store(p.y, work.first_m + m, n_, sum * scale + bias_.get(p, 0));
+      store(p.y, work.first_m + m, n_, factors_.apply(p, sum, unit));
     }
   }
 
@@ -334,8 +322,7 @@ class Finisher {
   bool exists_;
   uint32_t n_;
   uint32_t partial_sums_;
-  PendingBias<1> bias_;
-  PendingAffines<1> scale_;
+  RowFactors<kScales> factors_;
 };
 
 template <class T, Codes kCodes, int kInstanceSpan, int kTileM>
@@ -398,7 +385,6 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     wait_for_oldest_stage(layout.stages);
     __syncthreads();
     fill_stage(free_stage);
-    // Before the loop, the compiler would copy the result to another register, and so wait for it.
     if (step == 0) finisher.request(p, layout);
     if (first_row < work.rows_n && work.steps > 0) {
     product.add(sums, decoder, stage, has_shift(w), [&](int span, Affine(&affines)[4]) {

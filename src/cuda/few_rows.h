@@ -26,7 +26,7 @@ BITROOF_HOST_DEVICE constexpr bool reads_whole_words(Codes codes) { return codes
 // then a barrier and the partial sums. A stage holds codes, then x.
 struct Layout {
   uint32_t m_tiles, n_tiles;
-  int short_rows, long_tiles;  // tiles have short_rows rows of W, and the first long_tiles one more
+  RowShares shares;  // of W, among the tiles
   int k_warps_log2;  // warps side by side along K; the others are stacked along N
   int split_log2;    // blocks of a cluster, along K
   int steps;         // stages of K that each block multiplies

@@ -102,6 +102,26 @@ class Divisor {
   uint32_t multiplier_ = 0;
 };
 
+// Rows dealt into runs whose lengths differ by at most one.
+class RowShares {
+ public:
+  RowShares() = default;
+  RowShares(int64_t rows, int64_t shares)
+      : short_length_(static_cast<int>(rows / shares)), long_shares_(static_cast<int>(rows % shares)) {}
+
+  [[nodiscard]] BITROOF_HOST_DEVICE int first(uint32_t share) const {
+    const auto index = static_cast<int>(share);
+    return index * short_length_ + (index < long_shares_ ? index : long_shares_);
+  }
+  [[nodiscard]] BITROOF_HOST_DEVICE int count(uint32_t share) const {
+    return short_length_ + (static_cast<int>(share) < long_shares_ ? 1 : 0);
+  }
+
+ private:
+  int short_length_ = 0;
+  int long_shares_ = 0;
+};
+
 struct GridPitch {
   uint32_t row, col;  // bytes
 };

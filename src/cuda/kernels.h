@@ -10,6 +10,9 @@ Status describe(const Context& context, Device& device);
 std::optional<Schedule> schedule_general(const Problem&, const Device&, int64_t scratch_limit);
 Status run_general(const Problem&, const Schedule&, const Device&, const Context&);
 
+std::optional<Schedule> schedule_gemv(const Problem&, const Device&, int64_t scratch_limit);
+Status run_gemv(const Problem&, const Schedule&, const Device&, const Context&);
+
 std::optional<Schedule> schedule_few_rows(const Problem&, const Device&, int64_t scratch_limit);
 Status run_few_rows(const Problem&, const Schedule&, const Device&, const Context&);
 

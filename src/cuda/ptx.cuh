@@ -63,6 +63,31 @@ BITROOF_DEVICE uint32_t e4m3_pair_to_f16(uint16_t codes) {
   return result;
 }
 
+// ---- Global memory
+
+// Loads 1, 2 or 4 words, or gives zeros. A stream is read once, so it leaves L1 alone.
+template <int kWords, bool kStream>
+BITROOF_DEVICE void load_global(uint32_t* words, const void* address, bool exists) {
+  for (int i = 0; i < kWords; ++i) words[i] = 0;
+  if (!exists) return;
+#define BITROOF_LOAD(hint)                                                                        \
+  if constexpr (kWords == 4) {                                                                    \
+    asm volatile("ld.global" hint ".v4.u32 {%0, %1, %2, %3}, [%4];"                               \
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])                 \
+                 : "l"(address));                                                                 \
+  } else if constexpr (kWords == 2) {                                                             \
+    asm volatile("ld.global" hint ".v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(address)); \
+  } else {                                                                                        \
+    asm volatile("ld.global" hint ".u32 %0, [%1];" : "=r"(words[0]) : "l"(address));              \
+  }
+  if constexpr (kStream) {
+    BITROOF_LOAD(".L1::no_allocate.L2::128B")
+  } else {
+    BITROOF_LOAD("")
+  }
+#undef BITROOF_LOAD
+}
+
 // ---- Shared memory
 
 BITROOF_DEVICE uint32_t shared_address(const void* pointer) {

@@ -64,6 +64,8 @@ BITROOF_DEVICE void load_tiles(const Block& block, const CUtensorMap& x_map, con
   const Layout& layout = block.layout;
   ptx::prefetch_map(code_map);
   ptx::prefetch_map(x_map);
+  const uint64_t code_policy = ptx::cache_policy(layout.once);
+  const uint64_t x_policy = ptx::cache_policy(false);
   Cursor cursor;
 #pragma unroll 1
   for (uint32_t tile = block.first_tile; tile < layout.m_tiles * layout.n_tiles; tile += layout.clusters) {
@@ -76,11 +78,12 @@ BITROOF_DEVICE void load_tiles(const Block& block, const CUtensorMap& x_map, con
       // On a new barrier, the lap before the first counts as complete.
       ptx::barrier_wait(cursor.free(block.barriers), cursor.lap ^ 1);
       ptx::barrier_arrive_expecting(filled, layout.stage_bytes);
-      ptx::copy_box(stage + 2 * kTileM * kColumns, code_map, step * layout.code_bytes, corner.n, filled);
+      ptx::copy_box(stage + 2 * kTileM * kColumns, code_map, step * layout.code_bytes, corner.n, filled, code_policy);
 #pragma unroll
       for (int col = 0; col < kColumns; col += kBoxColumns) {
-        ptx::copy_box(stage + 2 * kTileM * col, x_map, step * kColumns + col, corner.m, filled);
+        ptx::copy_box(stage + 2 * kTileM * col, x_map, step * kColumns + col, corner.m, filled, x_policy);
       }
+      if (tile == block.first_tile && step == block.first_step && layout.delay > 0) __nanosleep(layout.delay);
     }
   }
 }

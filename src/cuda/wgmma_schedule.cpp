@@ -49,6 +49,7 @@ Layout make_layout(const Problem& p, Codes codes, const Schedule& schedule, cons
   }
   layout.barrier_offset = traits_of(codes).table_bytes + ring_bytes;
   layout.shared_bytes = layout.barrier_offset + 16 * layout.stages + threads_of(schedule) / 32 * 8;
+  layout.delay = g_prefetch; layout.once = g_early & 1;
   layout.factors = factor_layout(p.w);
   return layout;
 }
@@ -73,7 +74,7 @@ Status encode_map(CUtensorMap& map, CUtensorMapDataType type, const void* data, 
   const CUresult result =
       encode(&map, type, 2, const_cast<void*>(data), sizes.data(), &stride, boxes.data(),
              every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             g_early & 2 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return BITROOF_OK;
   return fail(BITROOF_DEVICE_ERROR, "CUDA failed while describing a tensor: error %d", result);
 }

@@ -22,10 +22,9 @@ Layout make_layout(const Problem& p, const Instance& instance, const Schedule& s
   // Shorter tiles can give every processor the same number of blocks.
   int64_t n_tiles = ceil_div(p.w.n, schedule.tile_n);
   const int64_t round = device.clusters[static_cast<size_t>(schedule.split)];
-  if (g_prefetch && layout.m_tiles == 1 && n_tiles > round / 2) n_tiles = std::min(round_up(n_tiles, round), p.w.n);
+  if (layout.m_tiles == 1 && n_tiles > round / 2) n_tiles = std::min(round_up(n_tiles, round), p.w.n);
   layout.n_tiles = static_cast<uint32_t>(n_tiles);
-  layout.short_rows = static_cast<int>(p.w.n / n_tiles);
-  layout.long_tiles = static_cast<int>(p.w.n % n_tiles);
+  layout.shares = RowShares(p.w.n, n_tiles);
   layout.k_warps_log2 = std::countr_zero(static_cast<unsigned>(k_warps));
   layout.split_log2 = std::countr_zero(static_cast<unsigned>(schedule.split));
   layout.steps = ceil_div(static_cast<int>(p.w.k), columns * schedule.split);
@@ -40,7 +39,6 @@ Layout make_layout(const Problem& p, const Instance& instance, const Schedule& s
                       std::min(layout.stages, layout.steps) * layout.stage_bytes + 16;
   layout.sum_pitch = 4 * (tile_n / schedule.split + 4);
   layout.shared_bytes = layout.sum_offset + k_warps * schedule.split * rows_m * layout.sum_pitch;
-  if (g_early) layout.shared_bytes = std::max(layout.shared_bytes, device.processor_shared_bytes / 3);
   layout.factors = factor_layout(p.w);
   return layout;
 }

@@ -1,0 +1,173 @@
+// The matrix-vector kernel, for one or two rows of x: codes go from memory straight to registers.
+//
+// Each warp works alone on items of 16 rows by four chunks. It issues all of an item's loads at
+// once, and needs no barrier until the block adds up the items, in order.
+//
+// With so few rows, the eight columns of the tensor cores' B operand hold all four chunks of x.
+// Chunk t's product is then right in columns 2t and 2t + 1, which belong to lane t of each quad.
+// So that lane alone loads and applies the chunk's scale and shift, and one pass gives every Σx.
+#include <utility>
+
+#include "cuda/decoders.cuh"
+#include "cuda/factors.cuh"
+#include "cuda/gemv.h"
+
+namespace bitroof::cuda::gemv {
+namespace {
+
+// Zeros, unless `exists`.
+template <bool kStreams, int kWords>
+BITROOF_DEVICE void load_words(uint32_t (&words)[kWords], const char* address, bool exists, int hint) {
+  constexpr int kPiece = kWords % 4 == 0 ? 4 : 2 - kWords % 2;
+#pragma unroll
+  for (int i = 0; i < kWords; i += kPiece) {
+    ptx::load_global<kPiece, kStreams && kPiece == kWords>(words + i, address + 4 * i, exists);
+  }
+}
+
+template <class T, Codes kCodes, bool kGrouped>
+class Item {
+  static constexpr int kRun = run_length(kCodes);
+  static constexpr int kChunk = 4 * kRun;
+  static constexpr int kCodeWords = kRun * traits_of(kCodes).bits / 32;
+  using CodeDecoder = Decoder<T, kCodes>;
+  static constexpr bool kOffsetLeavesLast = kGrouped && CodeDecoder::kOffsetIsSmall;
+
+ public:
+  // `rows` are the quad's two rows of W.
+  BITROOF_DEVICE Item(const Layout& layout, const uint32_t (&rows)[2]) : rows_{rows[0], rows[1]}, factors_(layout.factors, rows) {}
+
+  BITROOF_DEVICE void request(const Problem& p, const Layout& layout, int first_k) {
+    const Weight& w = p.w;
+    const int own_k = first_k + lane_in_quad() * kRun;
+    const int columns_left = static_cast<int>(w.k) - own_k;
+    const char* codes = static_cast<const char*>(w.codes) + own_k / kRun * (4 * kCodeWords);
+    const int x_k = quad_index() / 2 * kChunk;
+    const int64_t x_row = quad_index() % 2 < p.x.rows ? quad_index() % 2 * p.x.row_stride : 0;
+    // Loads return in order, and the first product needs x.
+    load_words<false>(inputs_, static_cast<const char*>(p.x.data) + 2 * (x_row + own_k + x_k), x_k < columns_left, 0);
+#pragma unroll
+    for (int chunk = 0; chunk < 4; ++chunk) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        load_words<true>(codes_[chunk][i], codes + rows_[i] * (w.row_stride_bits >> 3) + chunk * 16 * kCodeWords,
+                   chunk * kChunk < columns_left, layout.hint);
+      }
+    }
+    if constexpr (kGrouped) {
+      factors_.request(w, layout.factors, factors_.group_of(w, layout.factors, first_k + lane_in_quad() * kChunk));
+    }
+  }
+
+  // The sum for the quad's row lane_in_quad() / 2 and x's row lane_in_quad() % 2.
+  BITROOF_DEVICE float multiply(const Weight& w, const CodeDecoder& decoder) const {
+    float sums[4] = {};
+    float x_sums[4] = {};
+    if constexpr (kGrouped) {
+#pragma unroll
+      for (int i = 0; i < kRun / 2; i += 2) add_columns<T>(x_sums, inputs_[i], inputs_[i + 1]);
+    }
+#pragma unroll
+    for (int chunk = 0; chunk < 4; ++chunk) {
+      float products[4] = {};
+#pragma unroll
+      for (int pair = 0; pair < kRun / 2; pair += 2) {
+        uint32_t weights[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          weights[i] = decoder.pair_of(codes_[chunk][i % 2], pair + i / 2);
+          if constexpr (!kOffsetLeavesLast) weights[i] = without_offset(decoder, weights[i]);
+        }
+        ptx::mma<T>(products, weights, inputs_[pair], inputs_[pair + 1]);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] = chunk == 0 || chunk == lane_in_quad() ? products[i] : sums[i];
+    }
+    if constexpr (kGrouped) {
+      Affine affines[2];
+      factors_.get(w, affines);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const Affine affine{affines[i / 2].scale * decoder.unit, affines[i / 2].shift};
+        sums[i] = add_span<kOffsetLeavesLast>(0.0F, sums[i], x_sums[i], affine, decoder.offset, has_shift(w));
+      }
+    }
+    // Each exchange halves the values that a lane keeps.
+    const auto exchange = [](float low, float high, int bit) {
+      const bool upper = (lane_in_quad() & bit) != 0;
+      return (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, bit);
+    };
+    return exchange(exchange(sums[0], sums[2], 2), exchange(sums[1], sums[3], 2), 1);
+  }
+
+ private:
+  uint32_t rows_[2];
+  uint32_t codes_[4][2][kCodeWords];
+  uint32_t inputs_[kRun / 2];
+  PendingAffines<2> factors_;
+};
+
+template <class T, Codes kCodes, bool kGrouped>
+__global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
+    kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout) {
+  extern __shared__ uint4 shared_memory[];
+  const uint32_t table = ptx::shared_address(shared_memory);
+  const uint32_t item_sums = table + traits_of(kCodes).table_bytes;
+  const int first_n = layout.shares.first(blockIdx.x);
+  const int rows_n = layout.shares.count(blockIdx.x);
+  const int items = ceil_div(rows_n, kTileRows) * layout.tile_items;
+  const int warps = static_cast<int>(blockDim.x) / kWarpSize;
+  // In the end, each thread finishes one element of y.
+  const int own_row = static_cast<int>(threadIdx.x) / kMaxRows;
+  const int own_m = static_cast<int>(threadIdx.x) % kMaxRows;
+  RowFactors<!kGrouped> row_factors(layout.factors, first_n + min(own_row, rows_n - 1));
+  int index = warp_index();
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+
+  Decoder<T, kCodes> decoder(p.w);
+#pragma unroll 1
+  for (bool first = true; first || index < items; first = false, index += warps) {
+    // A warp with no item repeats the last, so that it can still help to fill the table.
+    const int own_index = min(index, items - 1);
+    const int tile = static_cast<int>(layout.by_tile_items.divide(own_index));
+    const auto row = [&](int i) -> uint32_t { return first_n + min(tile * kTileRows + 2 * quad_index() + i, rows_n - 1); };
+    Item<T, kCodes, kGrouped> item(layout, {row(0), row(1)});
+    item.request(p, layout, (own_index - tile * layout.tile_items) * item_columns(kCodes));
+    if (first) {
+      row_factors.request(p, layout.factors);
+      decoder.prepare(p.w, table, static_cast<int>(blockDim.x));
+      if constexpr (traits_of(kCodes).table_bytes > 0) __syncthreads();
+    }
+    const float sum = item.multiply(p.w, decoder);
+    if (index < items) ptx::shared_at<float>(item_sums + index * kItemSumBytes + 4 * lane_index()) = sum;
+  }
+  __syncthreads();
+
+  if (own_row >= rows_n || own_m >= p.x.rows) return;
+  const uint32_t own_sums = item_sums + own_row / kTileRows * layout.tile_items * kItemSumBytes + 4 * lane_index();
+  float sum = 0;
+#pragma unroll 4
+  for (int i = 0; i < layout.tile_items; ++i) sum += ptx::shared_at<float>(own_sums + i * kItemSumBytes);
+  store(p.y, own_m, first_n + own_row, row_factors.apply(p, sum, decoder.unit));
+}
+
+template <class T, size_t kLine>
+constexpr auto entry_getter() -> Entry& (*)() {
+  if constexpr (serves(kInstances[kLine])) {
+    return entry_of<kernel<T, kInstances[kLine].codes, kInstances[kLine].span != 0>>;
+  } else {
+    return nullptr;
+  }
+}
+
+}  // namespace
+
+Entry& find_entry(int32_t input_dtype, int instance) {
+  return [&]<size_t... kLines>(std::index_sequence<kLines...>) -> Entry& {
+    static constexpr Entry& (*kEntries[][2])() = {{entry_getter<Bf16, kLines>(), entry_getter<F16, kLines>()}...};
+    return kEntries[instance][input_dtype == BITROOF_F16 ? 1 : 0]();
+  }(std::make_index_sequence<kInstances.size()>());
+}
+
+}  // namespace bitroof::cuda::gemv
