@@ -1,0 +1,5 @@
+import sys
+
+from bitroof.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""`bitroof bench`: checks bitroof and its peers against a reference, then times them together."""

@@ -1,0 +1,35 @@
+"""Compares every element of a result with an f32 product."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+SLAB_ELEMENTS = 1 << 24
+
+
+def worst_error(y: Tensor, x: Tensor, weight: Tensor, rotate: Callable[[Tensor], Tensor] | None = None) -> float:
+    """The largest error of y against rotate(x) · weightᵀ; infinite for a NaN or a wrong shape.
+
+    An error is relative to the element's magnitude plus its typical one, ‖x‖‖w‖/√K, so that
+    elements which cancel to nearly zero are held to the same standard as the others.
+    """
+    n, k = weight.shape
+    if y.shape != (len(x), n):
+        return math.inf
+    typical = torch.linalg.vector_norm(weight, dim=1) / math.sqrt(k)
+    worst = torch.zeros((), device=y.device)
+    rows = max(1, SLAB_ELEMENTS // max(n, k))
+    for x_slab, y_slab in zip(x.split(rows), y.split(rows), strict=True):
+        exact_x = rotate(x_slab.float()) if rotate else x_slab.float()
+        expected = exact_x @ weight.T
+        size = expected.abs() + torch.linalg.vector_norm(exact_x, dim=1, keepdim=True) * typical
+        error = (y_slab - expected).abs() / size.clamp_min(torch.finfo(size.dtype).tiny)
+        worst = torch.maximum(worst, error.max())
+    return math.inf if worst.isnan() else worst.item()
+
+
+def tolerance(dtype: torch.dtype, roundings: float) -> float:
+    """Room for some roundings to `dtype`, and at least for the order of an f32 sum."""
+    return max(roundings * torch.finfo(dtype).eps, 2e-4)

@@ -1,0 +1,218 @@
+"""A run: for each layer and format, builds the contenders once, then races them at each M."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import bitroof
+import bitroof.testing
+from bitroof.bench import check, timing
+from bitroof.bench.ceilings import measure_ceilings
+from bitroof.bench.host import measure_host
+from bitroof.bench.layer import Layer, UnsupportedError, require
+from bitroof.bench.peers import PEERS
+from bitroof.bench.results import Report, Result
+from bitroof.bench.sample import Sample, make_sample, quantize_as
+from bitroof.bench.settings import BITROOF, DENSE, DTYPES, Settings
+from bitroof.info import describe_environment
+from bitroof.terminal import first_line
+
+# Bounds the size of a graph. Only layers of a few kilobytes reach it.
+MOST_COPIES = 4096
+BETWEEN_ELEMENTS = 1 << 14
+# Enough that the cost of launching their graph is not subtracted from every layer.
+BETWEEN_CALLS = 256
+# The transformed input, the decoded weight and the output may each be rounded once.
+OWN_ROUNDINGS = 6
+
+
+class DeviceLostError(RuntimeError):
+    """A kernel faulted, after which CUDA runs nothing more in this process."""
+
+
+def _bitroof_layer(sample: Sample) -> Layer:
+    def multiply(weight: bitroof.Weight, x: Tensor) -> Tensor:
+        return bitroof.linear(x, weight)
+
+    return Layer(multiply, sample.weight, sample.weight.nbytes, sample.stored, sample.rotate, OWN_ROUNDINGS)
+
+
+def _dense_layer(sample: Sample) -> Layer:
+    def multiply(weight: Tensor, x: Tensor) -> Tensor:
+        return torch.nn.functional.linear(x, weight)
+
+    weight = sample.stored.to(sample.dtype)
+    return Layer(multiply, weight, weight.nbytes, sample.stored)
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A contender that is ready to run, or, without a layer, the reason why it is not."""
+
+    template: Result
+    layer: Layer | None = None
+    copies: tuple[timing.Call, ...] = ()
+
+
+class Runner:
+    """Fills `report` as it goes, so that an interrupted run keeps what it has measured."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.device = torch.device(settings.device)
+        self.dtype: torch.dtype = getattr(torch, DTYPES[settings.dtype])
+        self.footprint = settings.footprint_bytes or timing.cache_defeating_bytes(self.device)
+        self._reject_bad_settings()
+
+        absences = {name: PEERS[name].absence(self.device) for name in settings.peers}
+        peers = {name: PEERS[name] for name, absence in absences.items() if absence is None}
+        self.adapters = {BITROOF: _bitroof_layer, DENSE: _dense_layer}
+        self.adapters |= {name: peer.adapter for name, peer in peers.items()}
+
+        self.generator = torch.Generator(self.device).manual_seed(0)
+        self.between: Callable[[], object] | None = None
+        with timing.working_on(self.device):
+            self.ceilings = measure_ceilings(self.device, self.dtype)
+            if settings.between:
+                self.between = torch.zeros(BETWEEN_ELEMENTS, device=self.device).neg_
+            timing.synchronize(self.device)
+
+        environment = describe_environment(self.device)
+        environment["peers"] = {peer.distribution: peer.version() for peer in peers.values()}
+        self.report = Report(
+            environment,
+            asdict(settings)
+            | {
+                "workload": {str(shape): rows for shape, rows in settings.workload.items()},
+                "formats": [str(format) for format in settings.formats],
+                "footprint_bytes": self.footprint,
+            },
+            asdict(self.ceilings),
+            {name: absence for name, absence in absences.items() if absence},
+        )
+
+    def _reject_bad_settings(self) -> None:
+        for format in self.settings.formats:
+            quantize_as(torch.ones(2, 256), format)
+        kernel, kernels = self.settings.kernel, bitroof.testing.kernels(self.device)
+        if kernel is not None and kernel not in kernels:
+            raise ValueError(f"--kernel must be one of {', '.join(kernels)}; got {kernel!r}")
+
+    def run(self, announce: Callable[[str], object] = lambda _: None) -> None:
+        """Calls `announce` with the name of each part before starting it."""
+        with torch.no_grad(), timing.working_on(self.device):
+            if self.settings.host:
+                announce("host time")
+                for format in self.settings.formats:
+                    for bias in (False, True):
+                        self.report.host.append(measure_host(format, bias, self.device, self.dtype))
+            for shape, row_counts in self.settings.workload.items():
+                original = (self._random(*shape) / math.sqrt(shape.k)).to(self.dtype)
+                for format in self.settings.formats:
+                    announce(f"{format} {shape}")
+                    self._sweep(make_sample(original, format), row_counts)
+        self.report.complete = True
+
+    def _random(self, rows: int, columns: int) -> Tensor:
+        options = {"device": self.device, "dtype": self.dtype, "generator": self.generator}
+        return torch.randn(rows, columns, **options)  # type: ignore[call-overload,no-any-return]
+
+    def _sweep(self, sample: Sample, row_counts: tuple[int, ...]) -> None:
+        entrants = [self._enter(name, sample) for name in self.adapters]
+        for m in row_counts:
+            self._race(entrants, self._random(m, sample.shape.k))
+            # Each graph's memory pool stays reserved after the graph has gone.
+            torch.cuda.empty_cache()
+
+    def _enter(self, contender: str, sample: Sample) -> Entrant:
+        template = Result(str(sample.format), *sample.shape, m=0, contender=contender)
+        try:
+            layer = self.adapters[contender](sample)
+            copies = layer.copies(min(math.ceil(self.footprint / layer.nbytes), MOST_COPIES))
+            timing.synchronize(self.device)
+        except Exception as error:
+            self._record_failure(template, error)
+            return Entrant(template)
+        template.caveat = layer.caveat or None
+        template.weight_bytes, template.copies = layer.nbytes, len(copies)
+        template.tolerance = check.tolerance(self.dtype, layer.roundings) + layer.extra_error
+        return Entrant(template, layer, tuple(copies))
+
+    def _race(self, entrants: list[Entrant], x: Tensor) -> None:
+        results = [replace(entrant.template, m=len(x)) for entrant in entrants]
+        with self._forced_kernel():
+            qualified = [
+                (result, trial)
+                for entrant, result in zip(entrants, results, strict=True)
+                if (trial := self._qualify(entrant, x, result))
+            ]
+            trials = [trial for _, trial in qualified]
+            if self.between:
+                no_layers: list[timing.Call] = [lambda x: x] * BETWEEN_CALLS
+                trials.append(timing.make_trial(no_layers, x[:1, :0], 0, self.between))
+            seconds = timing.race(trials, self.device)
+
+        between_us = 1e6 * seconds.pop() if self.between else None
+        for (result, trial), each in zip(qualified, seconds, strict=True):
+            result.us = max(1e6 * each - (between_us or 0), 1e-3)
+            result.between_us, result.method = between_us, trial.method
+            m, n, k = result.m, result.n, result.k
+            moved = (result.weight_bytes or 0) + m * (n + k) * self.dtype.itemsize
+            result.roofline_us = 1e6 * self.ceilings.seconds(moved, 2 * m * n * k)
+        self.report.results += results
+
+    def _forced_kernel(self) -> AbstractContextManager[object]:
+        kernel = self.settings.kernel
+        return nullcontext() if kernel is None else bitroof.testing.force_kernel(kernel)
+
+    def _qualify(self, entrant: Entrant, x: Tensor, result: Result) -> timing.Trial | None:
+        """A trial, if the contender gets x right. Otherwise `result` says what happened."""
+        layer = entrant.layer
+        if layer is None:
+            return None
+        try:
+            require(len(x) <= (layer.most_rows or len(x)), f"not run above M={layer.most_rows}")
+            if result.contender == BITROOF:
+                result.kernel = self._plan(x, layer.state)
+            if layer.convert_input:
+                x = layer.convert_input(x)
+            is_right = partial(_judge, result, x, layer)
+            if not is_right(entrant.copies[-1](x)):
+                return None
+            trial = timing.make_trial(entrant.copies, x, self.settings.seconds, self.between)
+            return trial if trial.replayed is None or is_right(trial.replayed) else None
+        except Exception as error:
+            self._record_failure(result, error)
+            return None
+
+    def _plan(self, x: Tensor, weight: bitroof.Weight) -> str:
+        try:
+            return bitroof.plan(x, weight).kernel
+        except NotImplementedError as error:
+            if self.settings.kernel is None:
+                raise
+            raise UnsupportedError(first_line(error)) from error
+
+    def _record_failure(self, result: Result, error: Exception) -> None:
+        if isinstance(error, UnsupportedError):
+            result.status, result.reason = "unsupported", str(error)
+            return
+        result.status, result.reason = "failed", f"{type(error).__name__}: {first_line(error)}"
+        try:
+            timing.synchronize(self.device)
+        except RuntimeError as fault:
+            where = f"{result.contender} on {result.format} {result.shape}"
+            raise DeviceLostError(f"{where} left the GPU unusable: {first_line(fault)}") from error
+
+
+def _judge(result: Result, x: Tensor, layer: Layer, y: Tensor) -> bool:
+    error = check.worst_error(y, x, layer.reference, layer.rotate)
+    result.error = max(error, result.error or 0) if math.isfinite(error) else None
+    if error > (result.tolerance or 0):
+        result.status, result.reason = "wrong", f"error {error:.2g}, {result.tolerance:.2g} allowed"
+    return result.status == "ok"
