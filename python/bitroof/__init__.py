@@ -1,0 +1,52 @@
+"""Low-bit linear layers for NVIDIA GPUs and CPUs."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bitroof import testing as testing
+    from bitroof.convert import quantize_model as quantize_model
+    from bitroof.functional import Plan as Plan
+    from bitroof.functional import linear as linear
+    from bitroof.functional import plan as plan
+    from bitroof.module import Linear as Linear
+    from bitroof.ops import cuda_architectures as cuda_architectures
+    from bitroof.quantizers import FORMATS as FORMATS
+    from bitroof.quantizers import quantize as quantize
+    from bitroof.transforms import ConvRot as ConvRot
+    from bitroof.transforms import OrbitRotation as OrbitRotation
+    from bitroof.transforms import Transform as Transform
+    from bitroof.weight import Weight as Weight
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "convert": ["quantize_model"],
+    "functional": ["Plan", "linear", "plan"],
+    "module": ["Linear"],
+    "ops": ["cuda_architectures"],
+    "quantizers": ["FORMATS", "quantize"],
+    "testing": [],
+    "transforms": ["ConvRot", "OrbitRotation", "Transform"],
+    "weight": ["Weight"],
+}
+__all__ = ["testing", *(name for names in _EXPORTS.values() for name in names)]
+
+
+def _import_exports() -> None:
+    for module_name, names in _EXPORTS.items():
+        module = importlib.import_module(f"bitroof.{module_name}")
+        globals().update({name: getattr(module, name) for name in names})
+
+
+# Importing torch takes seconds, which `bitroof --help` should not spend.
+if "torch" in sys.modules:
+    _import_exports()
+elif not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'bitroof' has no attribute {name!r}")
+        _import_exports()
+        return globals()[name]

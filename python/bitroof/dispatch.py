@@ -1,0 +1,77 @@
+"""What the operators do beyond the compiled kernels: other devices, tracing and autocast.
+
+Each is a registration with torch's dispatcher, so a plain call pays nothing for it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitroof import expand, ops, portable
+from bitroof.layout import Layout
+
+PORTABLE_OPERATORS: dict[str, Callable[..., Any]] = {
+    "linear": portable.linear,
+    "linear_out": portable.linear_out,
+    "plan": portable.plan,
+    "dequantize": portable.dequantize,
+    "transform": portable.transform,
+}
+
+_AUTOCAST_KEYS = {
+    "cpu": "AutocastCPU",
+    "cuda": "AutocastCUDA",
+    "mps": "AutocastMPS",
+    "xpu": "AutocastXPU",
+}
+
+
+def _check_without_data(out: Tensor | None, *call: Any) -> None:
+    """Traced shapes may be symbolic, so traced calls are checked when they run."""
+    if any(isinstance(argument, Tensor) and argument.is_meta for argument in (out, *call)):
+        ops.check_linear(out, *call)
+
+
+def _fake_linear(
+    x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None, limit: int | None, *weight: Any
+) -> Tensor:
+    _check_without_data(None, x, bias, out_dtype, limit, *weight)
+    return x.new_empty((*x.shape[:-1], Layout.parse(weight[0]).n), dtype=out_dtype)
+
+
+def _fake_input_gradient(grad: Tensor, text: str, *parts: Any) -> Tensor:
+    return grad.new_empty((*grad.shape[:-1], Layout.parse(text).k))
+
+
+def _autocast_linear(device_type: str, x: Tensor, *rest: Any) -> Any:
+    """Casts x alone: torch.library.register_autocast would round the scales too."""
+    if x.is_floating_point() and x.dtype != torch.float64 and x.device.type == device_type:
+        x = x.to(torch.get_autocast_dtype(device_type))
+    torch.set_autocast_enabled(device_type, False)
+    try:
+        return ops.linear(x, *rest)
+    finally:
+        torch.set_autocast_enabled(device_type, True)
+
+
+def _register() -> torch.library.Library:
+    library = torch.library.Library("bitroof", "FRAGMENT")
+    for name, function in {**PORTABLE_OPERATORS, "input_gradient": expand.input_gradient}.items():
+        library.impl(name, function, "CompositeExplicitAutograd")
+    # bitroof.linear attaches the gradient itself, and only when one is needed.
+    for name in ("linear", "linear_out", "input_gradient"):
+        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    for device_type, key in _AUTOCAST_KEYS.items():
+        library.impl("linear", functools.partial(_autocast_linear, device_type), key)
+    torch.library.register_fake(ops.linear, _fake_linear, lib=library)
+    torch.library.register_fake(ops.linear_out, _check_without_data, lib=library)
+    torch.library.register_fake(ops.input_gradient, _fake_input_gradient, lib=library)
+    return library
+
+
+_library = _register()  # registrations last as long as this object

@@ -1,0 +1,110 @@
+"""The two halves of a weight: the numbers that describe it, and the tensors that hold it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# bitroof_code_type and bitroof_rotation of bitroof.h.
+SIGNED, UNSIGNED, E4M3, E5M2, TABLE = range(1, 6)
+NO_ROTATION, CONVROT, HADAMARD = range(3)
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+# How many weights are held as floats at once, wherever a weight is expanded or quantized.
+SLAB_ELEMENTS = 1 << 21
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The scalar fields of bitroof_weight. A group size of 0 spans its dimension."""
+
+    n: int
+    k: int
+    bits: int
+    code_type: int
+    group_rows: int = 0
+    group_cols: int = 0
+    shift_is_zero_point: int = 0
+    coarse_rows: int = 0
+    coarse_cols: int = 0
+    rotation: int = NO_ROTATION
+    block: int = 0
+
+    @property
+    def text(self) -> str:
+        """The operators' `layout`: one string crosses the dispatcher faster than eleven ints."""
+        return " ".join(str(getattr(self, field.name)) for field in dataclasses.fields(self))
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def parse(text: str) -> Layout:
+        return Layout(*map(int, text.split()))
+
+
+class Tensors(NamedTuple):
+    """In the order that the operators take them. Scales and shifts are 2-D."""
+
+    codes: Tensor
+    scale: Tensor
+    shift: Tensor | None = None
+    table: Tensor | None = None
+    gather: Tensor | None = None
+    column_scale: Tensor | None = None
+    coarse_scale: Tensor | None = None
+    coarse_shift: Tensor | None = None
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def slab_rows(k: int, elements: int = SLAB_ELEMENTS) -> int:
+    """A multiple of 8, so that every slab of a flat bit stream starts on a byte."""
+    return max(elements // k // 8, 1) * 8
+
+
+def row_slabs(
+    layout: Layout, tensors: Tensors, elements: int = SLAB_ELEMENTS
+) -> Iterator[tuple[slice, Layout, Tensors]]:
+    """Cuts a weight into weights of about `elements` codes each."""
+    step = slab_rows(layout.k, elements)
+    for start in range(0, layout.n, step):
+        rows = slice(start, min(start + step, layout.n))
+        yield rows, *_take_rows(layout, tensors, rows)
+
+
+def _take_rows(layout: Layout, tensors: Tensors, rows: slice) -> tuple[Layout, Tensors]:
+    def take(grid: Tensor, group_rows: int) -> Tensor:
+        if grid.numel() == 1:
+            return grid.expand(rows.stop - rows.start, 1) if grid is tensors.scale else grid
+        if group_rows == 1:
+            return grid[rows]
+        groups = torch.arange(rows.start, rows.stop, device=grid.device) // (group_rows or layout.n)
+        return as_integers(grid)[groups].view(grid.dtype)
+
+    def take_optional(grid: Tensor | None, group_rows: int) -> Tensor | None:
+        return None if grid is None else take(grid, group_rows)
+
+    row_bits = layout.k * layout.bits
+    stream = slice(rows.start * row_bits // 8, ceil_div(rows.stop * row_bits, 8))
+    slab = tensors._replace(
+        codes=tensors.codes[stream if tensors.codes.ndim == 1 else rows],
+        scale=take(tensors.scale, layout.group_rows),
+        shift=take_optional(tensors.shift, layout.group_rows),
+        coarse_scale=take_optional(tensors.coarse_scale, layout.coarse_rows),
+        coarse_shift=take_optional(tensors.coarse_shift, layout.coarse_rows),
+    )
+    return dataclasses.replace(layout, n=rows.stop - rows.start, group_rows=1, coarse_rows=1), slab
+
+
+def as_integers(tensor: Tensor) -> Tensor:
+    """The same bytes in a dtype that every operation supports and no `.half()` converts."""
+    if not tensor.is_floating_point():
+        return tensor
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])

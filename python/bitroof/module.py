@@ -1,0 +1,160 @@
+"""bitroof.Linear: a module that keeps a Weight in plain buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bitroof import ops
+from bitroof.functional import check_options, run_linear
+from bitroof.layout import FLOAT_DTYPES, Layout, Tensors, as_integers
+from bitroof.weight import Weight
+
+# Other layers may hold these same small tensors.
+_SHARED = ("table", "gather", "column_scale")
+
+
+class Linear(nn.Module):
+    """Stands in for nn.Linear. Casts such as `.half()` change the bias and `weight.dtype` only.
+
+    A bias that is an nn.Parameter stays one; any other becomes a buffer.
+    """
+
+    bias: Tensor | None
+
+    def __init__(
+        self, w: Weight, bias: Tensor | None = None, *, activations: str = "float"
+    ) -> None:
+        check_options(w, activations)
+        super().__init__()
+        self.activations = activations
+        self._hold(w)
+        if bias is not None:
+            _check_bias(bias, w)
+        if isinstance(bias, nn.Parameter):
+            self.register_parameter("bias", bias)
+        else:
+            self.register_buffer("bias", bias)
+
+    def _hold(self, w: Weight) -> None:
+        self.out_features, self.in_features = w.shape
+        self._layout, self._dtype = w.layout.text, w.dtype
+        for name, tensor in w.tensors._asdict().items():
+            self.register_buffer(name, tensor)
+
+    @property
+    def weight(self) -> Weight:
+        """A view of the present buffers. Assign a Weight of the same shape to replace them."""
+        tensors = Tensors(*[getattr(self, name) for name in Tensors._fields])
+        return Weight(self._layout, tensors, self._dtype)
+
+    @weight.setter
+    def weight(self, w: Weight) -> None:
+        check_options(w, self.activations)
+        if w.shape != self.weight.shape:
+            raise ValueError(f"weight must be {list(self.weight.shape)}, got {list(w.shape)}")
+        self._hold(w)
+
+    def forward(self, input: Tensor) -> Tensor:
+        # Module.__getattr__ would cost about half a microsecond for each tensor.
+        buffers = self._buffers
+        bias = self._parameters.get("bias")
+        return run_linear(
+            input,
+            bias if bias is not None else buffers["bias"] if "bias" in buffers else self.bias,
+            None,
+            None,
+            self._layout,
+            buffers["codes"],
+            buffers["scale"],
+            buffers["shift"],
+            buffers["table"],
+            buffers["gather"],
+            buffers["column_scale"],
+            buffers["coarse_scale"],
+            buffers["coarse_shift"],
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, {self.weight.describe()}"
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        w = self.weight
+        dtype = fn(torch.empty(0, dtype=w.dtype, device=w.device)).dtype
+
+        def convert(tensor: Tensor) -> Tensor:
+            if not any(tensor is part for part in w.tensors):
+                return fn(tensor)
+            integers = as_integers(tensor)
+            moved = fn(integers)
+            if moved.dtype != integers.dtype:  # Module.type casts integers too
+                return tensor.to(moved.device)
+            return tensor if moved is integers else moved.view(tensor.dtype)
+
+        super()._apply(convert, recurse)
+        self._dtype = dtype
+        return self
+
+    def get_extra_state(self) -> Tensor:
+        """The layout, since the tensors of different formats can have the same shapes."""
+        return torch.tensor([int(field) for field in self._layout.split()], device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Nothing to do: _load_from_state_dict has found it equal to this layer's."""
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in _SHARED:  # safetensors refuses tensors that share memory
+            if prefix + name in destination and not keep_vars:
+                destination[prefix + name] = destination[prefix + name].clone()
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        saved = state_dict.get(prefix + "_extra_state")
+        if saved is not None and saved.tolist() != self.get_extra_state().tolist():
+            error_msgs.append(
+                f"{prefix}weight must have this layer's {Layout.parse(self._layout)}, "
+                f"got {Layout(*saved.tolist())}"
+            )
+            return
+        for name, held in self.weight.tensors._asdict().items():
+            given = state_dict.get(prefix + name)
+            if held is None or not isinstance(given, Tensor) or given.shape != held.shape:
+                continue
+            # Copying in place would round these values, or change another layer's.
+            if given.dtype != held.dtype or (name in _SHARED and not _same_values(given, held)):
+                self._buffers[name] = torch.empty_like(given, device=held.device)
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+
+def _same_values(given: Tensor, held: Tensor) -> bool:
+    if given.is_meta or held.is_meta:
+        return False
+    return torch.equal(as_integers(given).to(held.device), as_integers(held))
+
+
+def _check_bias(bias: Tensor, w: Weight) -> None:
+    ops.require_tensor("bias", bias)
+    if bias.dtype not in (*FLOAT_DTYPES, torch.float64):
+        raise TypeError(f"bias must be float32, float16 or bfloat16, got {bias.dtype}")
+    if bias.shape != w.shape[:1] or bias.device != w.device:
+        raise ValueError(
+            f"bias must have shape [{w.shape[0]}] on {w.device}, as the weight has, "
+            f"got {list(bias.shape)} on {bias.device}"
+        )

@@ -1,0 +1,73 @@
+"""Loads the compiled operators, and turns their failures into Python's usual exceptions."""
+
+from __future__ import annotations
+
+import re
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+
+def _load_library() -> None:
+    name = "bitroof_torch.dll" if sys.platform == "win32" else "libbitroof_torch.so"
+    # An editable install keeps the sources and the libraries in different folders.
+    folders = [Path(folder) / "lib" for folder in sys.modules["bitroof"].__path__]
+    for folder in folders:
+        if (folder / name).is_file():
+            torch.ops.load_library(str(folder / name))
+            return
+    raise ImportError(f"bitroof is not built: {name} is not in {folders[0]}. Run `pip install .`")
+
+
+_load_library()
+
+linear = torch.ops.bitroof.linear.default
+linear_out = torch.ops.bitroof.linear_out.default
+plan = torch.ops.bitroof.plan.default
+check_linear = torch.ops.bitroof.check_linear.default
+check_weight = torch.ops.bitroof.check_weight.default
+dequantize = torch.ops.bitroof.dequantize.default
+input_gradient = torch.ops.bitroof.input_gradient.default
+transform = torch.ops.bitroof.transform.default
+
+_EXCEPTIONS: dict[str, type[Exception]] = {
+    "ValueError": ValueError,
+    "TypeError": TypeError,
+    "NotImplementedError": NotImplementedError,
+    "OutOfMemoryError": torch.OutOfMemoryError,
+    "RuntimeError": RuntimeError,
+}
+
+
+def reraise(error: Exception) -> NoReturn:
+    """Raises the exception that the binding named in its message, or else `error` itself."""
+    match = re.match(r"bitroof (\w+): (.*)", str(error))
+    if match is None:
+        raise error
+    raise _EXCEPTIONS[match[1]](match[2]) from None
+
+
+def call(operator: Any, *arguments: object) -> Any:
+    try:
+        return operator(*arguments)
+    except RuntimeError as error:
+        reraise(error)
+
+
+def require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
+def require_int(name: str, value: object, minimum: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+
+
+def cuda_architectures() -> str:
+    """The GPU architectures compiled in, such as "90a-real"; empty in a CPU-only build."""
+    return str(torch.ops.bitroof.cuda_architectures())

@@ -1,0 +1,47 @@
+"""Little-endian bit streams along the last dimension. Eight codes fill exactly `bits` bytes."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from bitroof.layout import ceil_div
+
+
+def _runs(values: Tensor, count: int, length: int) -> Tensor:
+    """[..., count, length], cut or filled with zeros to fit."""
+    values = values[..., : count * length]
+    missing = count * length - values.shape[-1]
+    if missing:
+        values = torch.nn.functional.pad(values, (0, missing))
+    return values.unflatten(-1, (count, length))
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    """uint8 codes below 2**bits, [..., count], as ceil(count * bits / 8) bytes."""
+    if bits == 8:
+        return codes
+    count = codes.shape[-1]
+    runs = _runs(codes, ceil_div(count, 8), 8)
+    packed = runs.new_zeros((*runs.shape[:-1], bits))
+    for position in range(8):
+        byte, skip = divmod(position * bits, 8)
+        packed[..., byte] |= runs[..., position] << skip
+        if skip + bits > 8:
+            packed[..., byte + 1] |= runs[..., position] >> (8 - skip)
+    return packed.flatten(-2)[..., : ceil_div(count * bits, 8)]
+
+
+def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` codes of each row of uint8 bytes."""
+    if bits == 8:
+        return packed[..., :count]
+    runs = _runs(packed, ceil_div(count, 8), bits)
+    codes = runs.new_empty((*runs.shape[:-1], 8))
+    for position in range(8):
+        byte, skip = divmod(position * bits, 8)
+        window = runs[..., byte] >> skip
+        if skip + bits > 8:
+            window |= runs[..., byte + 1] << (8 - skip)
+        codes[..., position] = window
+    return codes.bitwise_and_((1 << bits) - 1).flatten(-2)[..., :count]

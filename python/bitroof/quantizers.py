@@ -1,0 +1,225 @@
+"""bitroof.quantize: from a dense matrix to a Weight, a slab of rows at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from bitroof import ops, portable
+from bitroof.codebooks import lloyd_max
+from bitroof.layout import CONVROT, FLOAT_DTYPES, HADAMARD, ceil_div, slab_rows
+from bitroof.packing import pack
+from bitroof.transforms import ConvRot, OrbitRotation
+from bitroof.weight import Weight
+
+FORMATS = (
+    "int8",
+    "int8-convrot",
+    "fp8",
+    "fp8-e5m2",
+    *(f"int{bits}" for bits in range(2, 8)),
+    *(f"orbit{bits}" for bits in range(1, 9)),
+)
+
+# Sums of squares of a row of such values still fit in float32.
+_LARGEST_WEIGHT = 2.0**48
+_ORBIT_SMALLEST_NORM = 1e-10
+_ROW_ALIGNMENT = 16  # bytes, as the tuned kernels load them
+_REFITS = 3
+
+
+@torch.no_grad()
+def quantize(dense: Tensor, format: str, *, group_size: int | None = None, seed: int = 0) -> Weight:
+    """Quantizes a dense [N, K] matrix on its own device.
+
+    Args:
+        dense: Finite floats, with any K and any strides.
+        format: One of `bitroof.FORMATS`.
+        group_size: How many weights along K share a scale; the last group may be short.
+            By default 128 for "int2" to "int7" (64 if only that divides K), else the whole row.
+        seed: Draws the rotation of the "orbit" formats.
+    """
+    check_format(format, group_size)
+    _check_dense(dense)
+    dense = dense.detach()
+    k = dense.shape[1]
+    if format.startswith("orbit"):
+        return _quantize_orbit(dense, int(format[-1]), seed)
+    if format.startswith(("int8", "fp8")):
+        return _quantize_bytes(dense, format, min(group_size or k, k))
+    default = 64 if k % 128 == 64 else 128
+    return _quantize_affine(dense, int(format[-1]), min(group_size or default, k))
+
+
+def check_format(format: str, group_size: int | None) -> None:
+    if format not in FORMATS:
+        raise ValueError(f"format must be one of {', '.join(FORMATS)}, got {format!r}")
+    if group_size is not None:
+        ops.require_int("group_size", group_size, 1)
+        if format.startswith("orbit"):
+            raise ValueError(f"group_size must be None for {format}, got {group_size}")
+
+
+def _check_dense(dense: Tensor) -> None:
+    ops.require_tensor("dense", dense)
+    if dense.dtype not in (*FLOAT_DTYPES, torch.float64) or dense.layout != torch.strided:
+        raise TypeError(
+            "dense must be a strided float16, bfloat16, float32 or float64 tensor, "
+            f"got {dense.layout} {dense.dtype}"
+        )
+    if dense.ndim != 2 or dense.shape[1] == 0:
+        raise ValueError(f"dense must be [N, K] with K at least 1, got shape {list(dense.shape)}")
+    for rows, slab in _slabs(dense):
+        if not float(slab.abs().amax()) <= _LARGEST_WEIGHT:
+            row, column = (~(slab.abs() <= _LARGEST_WEIGHT)).nonzero()[0].tolist()
+            row += rows.start
+            raise ValueError(
+                "dense must be finite and at most 2^48 in magnitude, "
+                f"got {float(dense[row, column])} at [{row}, {column}]"
+            )
+
+
+def _slabs(dense: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Float32 rows that must not be changed in place. A meta tensor has none."""
+    n, k = dense.shape
+    # A CPU is fastest on slabs that stay in its cache, an accelerator with few launches.
+    step = slab_rows(k, 1 << 18 if dense.is_cpu else 1 << 21)
+    for start in range(0, 0 if dense.is_meta else n, step):
+        rows = slice(start, min(start + step, n))
+        yield rows, dense[rows].float().contiguous()
+
+
+def _per_group(
+    function: Callable[[Tensor], tuple[Tensor, ...]], slab: Tensor, group_size: int
+) -> list[Tensor]:
+    """Maps [rows, groups, width] to tensors of [rows, groups, any], and joins each along K."""
+    whole = slab.shape[1] // group_size * group_size
+    results = [function(slab[:, :whole].unflatten(1, (-1, group_size)))]
+    if whole < slab.shape[1]:
+        results.append(function(slab[:, None, whole:]))
+    return [torch.cat([t.flatten(1) for t in parts], 1) for parts in zip(*results, strict=True)]
+
+
+def _new_rows(dense: Tensor, bits: int) -> Tensor:
+    """Zeroed rows for the codes, padded for the tuned kernels if that adds an eighth at most."""
+    needed = ceil_div(dense.shape[1] * bits, 8)
+    padded = ceil_div(needed, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+    width = padded if 8 * (padded - needed) <= needed else needed
+    return dense.new_zeros((len(dense), width), dtype=torch.uint8)
+
+
+def _new_grid(dense: Tensor, group_size: int, dtype: torch.dtype) -> Tensor:
+    return dense.new_empty((len(dense), ceil_div(dense.shape[1], group_size)), dtype=dtype)
+
+
+def _divisor(scale: Tensor) -> Tensor:
+    return torch.where(scale > 0, scale, 1.0)
+
+
+def _fit_symmetric(groups: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    largest = torch.finfo(dtype).max if dtype.is_floating_point else 127
+    scale = groups.abs().amax(-1, keepdim=True) / largest
+    values = (groups / _divisor(scale)).clamp_(-largest, largest)
+    if not dtype.is_floating_point:
+        return values.round_().to(dtype).view(torch.uint8), scale
+    if values.is_mps:  # which has no FP8 dtypes
+        return values.cpu().to(dtype).view(torch.uint8).to(groups.device), scale
+    return values.to(dtype).view(torch.uint8), scale
+
+
+def _quantize_bytes(dense: Tensor, format: str, group_size: int) -> Weight:
+    k = dense.shape[1]
+    dtype = {"fp8": torch.float8_e4m3fn, "fp8-e5m2": torch.float8_e5m2}.get(format, torch.int8)
+    blocks = (256, 64, 16, 4) if format == "int8-convrot" else ()
+    rotation = next((ConvRot(block) for block in blocks if k % block == 0), None)
+    codes, scale = _new_rows(dense, 8), _new_grid(dense, group_size, torch.float32)
+    for rows, slab in _slabs(dense):
+        if rotation is not None:
+            slab = ops.transform(slab, None, None, CONVROT, rotation.block)
+        fit = functools.partial(_fit_symmetric, dtype=dtype)
+        codes[rows, :k], scale[rows] = _per_group(fit, slab, group_size)
+
+    block = (1, group_size) if group_size < k else None
+    if dtype == torch.int8:
+        data = codes.view(dtype)[:, :k]
+        w = Weight.int8(data, scale, block=block, transform=rotation, dtype=dense.dtype)
+    else:
+        name = "e4m3" if format == "fp8" else "e5m2"
+        w = Weight.fp8(codes[:, :k], scale, name, block=block, dtype=dense.dtype)
+    # A view would lose its padding, and so its alignment, when moved to another device.
+    padded = w.tensors._replace(codes=codes.view(w.tensors.codes.dtype))
+    return Weight(w.layout.text, padded, w.dtype)
+
+
+def _fit_affine(groups: Tensor, top: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """Starts from each group's range, then alternates rounding with a least-squares line."""
+
+    def encode(scale: Tensor, shift: Tensor) -> Tensor:
+        return (groups - shift).div_(_divisor(scale)).round_().clamp_(0, top)
+
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    scale, shift = (high - low) / top, low
+    mean = groups.mean(-1, keepdim=True)
+    centred = groups - mean
+    for _ in range(_REFITS):
+        codes = encode(scale, shift)
+        mean_code = codes.mean(-1, keepdim=True)
+        codes -= mean_code
+        spread = codes.square().sum(-1, keepdim=True)
+        scale = (codes.mul_(centred).sum(-1, keepdim=True) / _divisor(spread)).clamp_(min=0)
+        shift = mean - scale * mean_code
+    largest = torch.finfo(dtype).max
+    scale, shift = (factor.clamp(-largest, largest).to(dtype) for factor in (scale, shift))
+    return encode(scale.float(), shift.float()).to(torch.uint8), scale, shift
+
+
+def _factor_dtype(dense: Tensor, top: int, group_size: int) -> torch.dtype:
+    """The dense dtype if it has 16 bits and holds every group's step as a normal number."""
+    if dense.element_size() != 2:
+        return torch.float32
+    limits = torch.finfo(dense.dtype)
+    for _, slab in _slabs(dense):
+        (span,) = _per_group(lambda g: ((g.amax(-1) - g.amin(-1))[..., None],), slab, group_size)
+        if bool((((span > 0) & (span < limits.tiny * top)) | (span > limits.max)).any()):
+            return torch.float32
+    return dense.dtype
+
+
+def _quantize_affine(dense: Tensor, bits: int, group_size: int) -> Weight:
+    n, k = dense.shape
+    top = (1 << bits) - 1
+    dtype = _factor_dtype(dense, top, group_size)
+    packed = _new_rows(dense, bits)
+    scale, shift = _new_grid(dense, group_size, dtype), _new_grid(dense, group_size, dtype)
+    fit = functools.partial(_fit_affine, top=top, dtype=dtype)
+    for rows, slab in _slabs(dense):
+        codes, scale[rows], shift[rows] = _per_group(fit, slab, group_size)
+        packed[rows, : ceil_div(k * bits, 8)] = pack(codes, bits)
+    return Weight.affine(
+        packed, scale, shift, bits=bits, shape=(n, k), group_size=group_size, dtype=dense.dtype
+    )
+
+
+def _quantize_orbit(dense: Tensor, bits: int, seed: int) -> Weight:
+    n, k = dense.shape
+    rotation = OrbitRotation.from_seed(k, seed, device=dense.device)
+    centroids, boundaries = (table.to(dense.device) for table in lloyd_max(k, bits))
+    stream = dense.new_empty(ceil_div(n * k * bits, 8), dtype=torch.uint8)
+    norms = dense.new_empty(n, dtype=torch.bfloat16)
+    for rows, slab in _slabs(dense):
+        norm = torch.linalg.vector_norm(slab, dim=1)
+        # The portable rotation rounds exactly as OrbitQuant's does, on every device.
+        unit = portable.transform(
+            slab, rotation.gather, rotation.column_scale, HADAMARD, rotation.block
+        ).div_(norm.clamp(min=_ORBIT_SMALLEST_NORM)[:, None])
+        codes = torch.bucketize(unit, boundaries, out_int32=True).to(torch.uint8)
+        packed = pack(codes.flatten(), bits)
+        start = rows.start * k * bits // 8
+        stream[start : start + len(packed)] = packed
+        norms[rows] = norm
+    return Weight.codebook(
+        stream, norms, centroids, bits=bits, shape=(n, k), transform=rotation, dtype=dense.dtype
+    )
