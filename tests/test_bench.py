@@ -55,7 +55,9 @@ def replace_peer(monkeypatch, change):
 
 
 def test_every_format_is_checked_and_timed(bench):
-    status, text, report = bench(f"--formats {FORMATS} --shapes 64x256 33x144 --rows 1,19 --no-host")
+    status, text, report = bench(
+        f"--formats {FORMATS} --shapes 64x256 33x144 --rows 1,19 --no-host"
+    )
     assert status == 0, text
     assert report["complete"]
     assert report["environment"]["torch"] == torch.__version__
@@ -130,7 +132,9 @@ def explode(*_):
         (lambda layer: replace(layer, most_rows=1), "unsupported", "not run above M=1"),
     ],
 )
-def test_a_peer_in_trouble_is_reported_and_the_run_goes_on(bench, monkeypatch, change, outcome, words):
+def test_a_peer_in_trouble_is_reported_and_the_run_goes_on(
+    bench, monkeypatch, change, outcome, words
+):
     replace_peer(monkeypatch, change)
     status, text, report = bench("--rows 2 --no-host")
     (result,) = of(report, "torch")

@@ -17,6 +17,7 @@ import bitroof
 from bitroof.bench.settings import DTYPES
 from bitroof.bench.timing import Trial, race
 from bitroof.info import device_name, native_dtype
+from bitroof.quantizers import check_format
 from bitroof.terminal import first_line, make_console, plain_table, printable
 
 ORIGINAL = "original"
@@ -31,6 +32,10 @@ class Demo:
     device: str
     dtype: str | None = None
     """None: whichever runs the original model fastest."""
+
+    def __post_init__(self) -> None:
+        for format in self.formats:
+            check_format(format, None)  # before any download
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ def fastest_dtype(device: str) -> str:
 
 
 def agreement(expected: Tensor, logits: Tensor) -> tuple[float, float]:
-    """The share of positions with the same top token, and the mean KL(expected ‖ logits) in nats."""
+    """The share of positions with the same top token, and the mean KL(expected ‖ logits)."""
     top1 = (expected.argmax(-1) == logits.argmax(-1)).float().mean()
     p, q = expected.float().log_softmax(-1), logits.float().log_softmax(-1)
     kl = torch.where(p > -math.inf, p.exp() * (p - q), 0).sum(-1).mean()
@@ -143,8 +148,6 @@ def _generate(model: Any, prompt: Tensor, tokens: int) -> tuple[Tensor, float | 
 
 def compare(demo: Demo) -> Iterator[Outcome]:
     """The original, then each format."""
-    for format in demo.formats:
-        bitroof.quantize(torch.ones(2, 256), format)  # a bad name fails before any download
     demo = replace(demo, dtype=demo.dtype or fastest_dtype(demo.device))
     tokenizer = _from_pretrained("AutoTokenizer", demo.model)
     prompt = _encode(tokenizer, demo.prompt).to(demo.device)
@@ -216,6 +219,7 @@ def run_demo(demo: Demo, device_reason: str) -> None:
     tied = ": it is tied to the embedding, so quantizing it would add a copy"
     console.print(f"\n{head}{tied if original.head_is_tied else ''}.")
     console.print(
-        f"top-1 and KL (nats) compare predictions with the original's, over the {original.positions} "
-        "tokens that it wrote. tokens/s includes attention, the head and Python."
+        f"top-1 and KL (nats) compare predictions with the original's, over the "
+        f"{original.positions} tokens that it wrote."
     )
+    console.print("tokens/s includes attention, the output head and Python.")

@@ -61,7 +61,9 @@ def choose_device(requested: str | None) -> tuple[str, str]:
 
 def native_dtype(device: str) -> str:
     """GPUs before Ampere only emulate bf16."""
-    return "f16" if device != "cpu" and torch.cuda.get_device_capability(device) < (8, 0) else "bf16"
+    return (
+        "f16" if device != "cpu" and torch.cuda.get_device_capability(device) < (8, 0) else "bf16"
+    )
 
 
 def _processor() -> str:

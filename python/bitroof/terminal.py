@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 PIPED_WIDTH = 100
+GAP = 2
 
 
 def make_console(stream: TextIO | None = None) -> Console:
@@ -31,7 +32,7 @@ def first_line(error: BaseException) -> str:
 
 def plain_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     """A column of names, then columns of figures. Cells fold rather than lose digits."""
-    table = Table(box=None, pad_edge=False, padding=(0, 0, 0, 2))
+    table = Table(box=None, pad_edge=False, padding=(0, 0, 0, GAP))
     for index, header in enumerate(headers):
         table.add_column(header, justify="right" if index else "left", overflow="fold")
     for row in rows:

@@ -35,7 +35,7 @@ def _bandwidth(device: torch.device) -> float:
 
 
 def _flops(device: torch.device, dtype: torch.dtype) -> float:
-    # A CPU without 16-bit arithmetic is fastest in f32, and slow enough in `dtype` to keep it small.
+    # A CPU without 16-bit arithmetic is fastest in f32, and so slow in `dtype` that size matters.
     size, dtypes = (8192, {dtype}) if device.type == "cuda" else (768, {dtype, torch.float32})
 
     def product(element: torch.dtype) -> Trial:

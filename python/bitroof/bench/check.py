@@ -9,7 +9,9 @@ from torch import Tensor
 SLAB_ELEMENTS = 1 << 24
 
 
-def worst_error(y: Tensor, x: Tensor, weight: Tensor, rotate: Callable[[Tensor], Tensor] | None = None) -> float:
+def worst_error(
+    y: Tensor, x: Tensor, weight: Tensor, rotate: Callable[[Tensor], Tensor] | None = None
+) -> float:
     """The largest error of y against rotate(x) · weightᵀ; infinite for a NaN or a wrong shape.
 
     An error is relative to the element's magnitude plus its typical one, ‖x‖‖w‖/√K, so that

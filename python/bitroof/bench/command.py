@@ -10,7 +10,9 @@ from bitroof.bench.tables import render
 from bitroof.terminal import make_console
 
 
-def run_bench(settings: Settings, device_reason: str, json_path: Path | None, plot_path: Path | None) -> bool:
+def run_bench(
+    settings: Settings, device_reason: str, json_path: Path | None, plot_path: Path | None
+) -> bool:
     """Whether bitroof ran, and was right wherever it did."""
     if plot_path and importlib.util.find_spec("matplotlib") is None:
         raise ImportError("--plot needs matplotlib: pip install matplotlib")

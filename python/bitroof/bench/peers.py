@@ -19,7 +19,7 @@ from bitroof.bench.sample import Sample
 
 # torch's weight-only GPU kernels are for decoding. At diffusion sizes one call takes seconds.
 TORCH_CUDA_MOST_ROWS = 1024
-# Rounding a Gaussian row to 8 bits costs 1% of the typical output; the worst of 10^9 is 7 times that.
+# Rounding a Gaussian row to 8 bits costs 1% of the typical output, and 7% at the worst of 10^9.
 INT8_ACTIVATION_ERROR = 0.08
 
 
@@ -27,11 +27,11 @@ def _layer(
     sample: Sample, function: Callable[[Any, Tensor], Tensor], *tensors: Tensor, **options: Any
 ) -> Layer:
     """A layer that multiplies by the weight as it is stored, and so skips any rotation."""
-    defaults = {
+    defaults: dict[str, Any] = {
         "reference": sample.stored,
         "caveat": "leaves out the rotation" if sample.rotated else "",
     }
-    # Copies, because a deep copy of a view takes all of its base, and of a Parameter its attributes.
+    # A deep copy of a view would take all of its base, and one of a Parameter its attributes.
     state = tuple(tensor.detach().clone() for tensor in tensors)
     return Layer(function, state, sum(tensor.nbytes for tensor in state), **defaults | options)
 
@@ -91,6 +91,7 @@ def torch_ops(sample: Sample) -> Layer:
 def scaled_mm(sample: Sample) -> Layer:
     require(sample.is_row_scaled("e4m3"), "has only e4m3 weights with a scale per row")
     require(sample.shape.n % 16 == sample.shape.k % 16 == 0, "N and K must be multiples of 16")
+    require(torch.cuda.get_device_capability() >= (8, 9), "needs sm_89 or later")
     # One scale for the whole tensor selects cuBLASLt's kernel, which every FP8 GPU has.
     codes = sample.typed_codes()
     scale, dtype = sample.scale.mean(), sample.dtype

@@ -39,7 +39,9 @@ def _bitroof_layer(sample: Sample) -> Layer:
     def multiply(weight: bitroof.Weight, x: Tensor) -> Tensor:
         return bitroof.linear(x, weight)
 
-    return Layer(multiply, sample.weight, sample.weight.nbytes, sample.stored, sample.rotate, OWN_ROUNDINGS)
+    return Layer(
+        multiply, sample.weight, sample.weight.nbytes, sample.stored, sample.rotate, OWN_ROUNDINGS
+    )
 
 
 def _dense_layer(sample: Sample) -> Layer:
@@ -71,7 +73,10 @@ class Runner:
 
         absences = {name: PEERS[name].absence(self.device) for name in settings.peers}
         peers = {name: PEERS[name] for name, absence in absences.items() if absence is None}
-        self.adapters = {BITROOF: _bitroof_layer, DENSE: _dense_layer}
+        self.adapters: dict[str, Callable[[Sample], Layer]] = {
+            BITROOF: _bitroof_layer,
+            DENSE: _dense_layer,
+        }
         self.adapters |= {name: peer.adapter for name, peer in peers.items()}
 
         self.generator = torch.Generator(self.device).manual_seed(0)

@@ -55,7 +55,9 @@ class Sample:
 
     def rotate(self, x: Tensor) -> Tensor:
         form, tensors = self.weight.layout, self.weight.tensors
-        return portable.transform(x, tensors.gather, tensors.column_scale, form.rotation, form.block)
+        return portable.transform(
+            x, tensors.gather, tensors.column_scale, form.rotation, form.block
+        )
 
     def is_row_scaled(self, *kinds: str) -> bool:
         """Whether the codes are bytes of one of these kinds, with only a scale for each row."""

@@ -34,10 +34,14 @@ def parse_shape(text: str) -> Shape:
 def parse_rows(text: str) -> range:
     match = re.fullmatch(r"([1-9][0-9]*)(?:-([1-9][0-9]*)(?::([1-9][0-9]*))?)?", text)
     if not match:
-        raise ValueError(f"rows must be M, FIRST-LAST or FIRST-LAST:STEP, all positive; got {text!r}")
+        raise ValueError(
+            f"rows must be M, FIRST-LAST or FIRST-LAST:STEP, all positive; got {text!r}"
+        )
     first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
     if not 0 <= (last - first) // step < MOST_ROW_COUNTS:
-        raise ValueError(f"a range must ascend and hold at most {MOST_ROW_COUNTS} rows; got {text!r}")
+        raise ValueError(
+            f"a range must ascend and hold at most {MOST_ROW_COUNTS} rows; got {text!r}"
+        )
     return range(first, last + 1, step)
 
 

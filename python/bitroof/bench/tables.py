@@ -9,9 +9,8 @@ from rich.console import RenderableType
 
 from bitroof.bench.results import Report, Result
 from bitroof.bench.settings import BITROOF, DENSE, PEERS, Shape
-from bitroof.terminal import plain_table
+from bitroof.terminal import GAP, PIPED_WIDTH, plain_table
 
-LAYERS_PER_TABLE = 4
 MARKS = {"wrong": "WRONG", "failed": "FAILED", "unsupported": "-"}
 
 
@@ -80,20 +79,26 @@ def _sums(cases: dict[Case, Layers], results: Sequence[Result]) -> RenderableTyp
 def _layer_cell(contenders: dict[str, Result], letters: dict[str, str]) -> str:
     own, peer = contenders[BITROOF], best_peer(contenders)
     letter = letters.get(own.kernel or "", " ")
-    return f"{_sum([own])} {_roofline([own]):>4} {letter} {_time(peer and peer.us):>6}"
+    return f"{_sum([own])} {_roofline([own]):>4} {letter} {_time(peer.us if peer else None):>5}"
 
 
 def _layers(cases: dict[Case, Layers], results: Sequence[Result]) -> Iterator[RenderableType]:
     kernels = dict.fromkeys(result.kernel for result in results if result.kernel)
     letters = dict(zip(kernels, string.ascii_letters, strict=False))
     shapes = list(dict.fromkeys(result.shape for result in results))
-    for first in range(0, len(shapes), LAYERS_PER_TABLE):
-        shown = shapes[first : first + LAYERS_PER_TABLE]
+    cells = {
+        (case.format, str(case.m)): {shape: _layer_cell(layers[shape], letters) for shape in layers}
+        for case, layers in cases.items()
+    }
+    labels = max(len(format) for format, _ in cells) + GAP + max(len(m) for _, m in cells)
+    widest = max(len(cell) for row in cells.values() for cell in row.values())
+    columns = max((PIPED_WIDTH - max(labels, len("format  M"))) // (GAP + widest), 1)
+    for first in range(0, len(shapes), columns):
+        shown = shapes[first : first + columns]
         rows = [
-            [case.format, str(case.m)]
-            + [_layer_cell(layers[shape], letters) if shape in layers else "" for shape in shown]
-            for case, layers in cases.items()
-            if any(shape in layers for shape in shown)
+            [*label, *(row.get(shape, "") for shape in shown)]
+            for label, row in cells.items()
+            if not row.keys().isdisjoint(shown)
         ]
         yield plain_table(["format", "M", *map(str, shown)], rows)
     if letters:
@@ -128,11 +133,14 @@ def _notes(report: Report) -> Iterator[str]:
             groups[f"{MARKS[result.status]} {result.contender}", result.reason or ""].append(result)
         elif result.caveat:
             groups[f"* {result.contender}", result.caveat].append(result)
+    shapes = {result.shape for result in report.results}
     for (subject, reason), results in sorted(groups.items()):
         if results[0].status in ("wrong", "failed"):
             where = _some((f"{r.format} {r.shape} M={r.m}" for r in results), most=2)
         else:
             where = _some((result.format for result in results), most=4)
+            if {result.shape for result in results} != shapes:
+                where += " at " + _some((str(result.shape) for result in results), most=2)
         yield f"{subject}: {reason or results[0].reason} ({where})"
 
     absent = defaultdict(list)
@@ -141,7 +149,9 @@ def _notes(report: Report) -> Iterator[str]:
     yield from (f"- {', '.join(names)}: {reason}" for reason, names in absent.items())
 
     footprint = report.settings["footprint_bytes"]
-    cached = [r for r in report.results if r.copies and r.copies * (r.weight_bytes or 0) < footprint]
+    cached = [
+        r for r in report.results if r.copies and r.copies * (r.weight_bytes or 0) < footprint
+    ]
     if cached:
         yield f"Too small to leave the caches: {_some((str(r.shape) for r in cached), most=4)}"
     if not report.complete:
@@ -163,12 +173,13 @@ def render(report: Report) -> Iterator[RenderableType]:
         span = f"{_time(min(between))} to {_time(max(between))}"
         yield f"An elementwise kernel ran before each layer; its own {span} us is subtracted."
     if cases := by_case(report):
-        yield "\nEach layer (NxK): bitroof's us, share of the roofline and kernel; the best peer's us"
+        yield "\nEach layer (NxK): bitroof's us, share of the roofline and kernel; best peer's us"
         yield from _layers(cases, report.results)
         yield "\nSum over the layers, us. best: the fastest peer without a * on each layer"
         yield _sums(cases, report.results)
     if report.host:
-        yield "\nHost time per call, us"
+        on_cpu = report.settings["device"] == "cpu"
+        yield "\nHost time per call, us" + (", with a tiny layer's arithmetic" if on_cpu else "")
         yield _host(report)
     yield ""
     yield from _notes(report)

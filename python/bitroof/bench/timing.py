@@ -1,11 +1,12 @@
 """Clocks. Everything that is compared is sampled in turns, so that drift touches all alike."""
 
+import gc
 import itertools
 import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -45,7 +46,7 @@ def working_on(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):  # type: ignore[no-untyped-call]
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
         yield
 
 
@@ -58,7 +59,7 @@ def cache_defeating_bytes(device: torch.device) -> int:
 def _stopwatch(run: Callable[[], object], device: torch.device) -> Callable[[], float]:
     """Runs once. The result gives the seconds taken, after the device has been synchronized."""
     if device.type == "cuda":
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
         run()
         end.record()
@@ -106,7 +107,8 @@ def make_trial(
             step()
         return step()
 
-    once = max(race([Trial(step)], x.device)[0], 1e-6)
+    # The better of two, so that one hiccup does not change the method.
+    once = max(min(race([Trial(step)] * 2, x.device)), 1e-6)
     if x.is_cuda and len(x) <= GRAPH_MOST_ROWS and once <= GRAPH_LONGEST_CALL:
         calls = len(copies) * math.ceil(GRAPH_FEWEST_CALLS / len(copies))
         return _captured(lambda: run(calls), calls)
@@ -116,13 +118,15 @@ def make_trial(
 
 
 def _captured(run: Callable[[], Tensor], calls: int) -> Trial:
-    # Not torch.cuda.graph(), which may collect garbage each time: a sweep makes thousands of graphs.
+    # Not torch.cuda.graph(), which may collect garbage each time: a sweep makes many graphs.
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
-    try:
+    with ExitStack() as cleanup:
+        if gc.isenabled():  # collecting an old graph would invalidate the capture
+            gc.disable()
+            cleanup.callback(gc.enable)
+        graph.capture_begin()
+        cleanup.callback(graph.capture_end)
         output = run()
-    finally:
-        graph.capture_end()
     output.fill_(math.nan)
     graph.replay()
     return Trial(graph.replay, calls, GRAPH_REPLAYS, "graph", output)

@@ -1,0 +1,125 @@
+# Every target does its own set-up: tools in $(VENV), build products in build/.
+#   make demo | bench [ARGS="..."]    make test | lint | release-check | clean
+# CMAKE_ARGS reaches CMake, as in `make test CMAKE_ARGS=-DBITROOF_CUDA=OFF`.
+
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+BUILD := build/dev
+RELEASE := build/release
+OLDEST_TORCH := torch==2.10.*
+RELEASE_GPUS := 75-real 86-real 90a-real 120-real
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+export CMAKE_ARGS
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+PIP := "$(BIN)/python" -m pip --disable-pip-version-check
+CTEST := "$(BIN)/ctest" --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
+
+NATIVE_SOURCES := $(sort $(shell find include src cmake -type f)) CMakeLists.txt
+CXX_FILES := $(sort $(shell find $(wildcard include src tests examples) -type f \
+  \( -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \)))
+GOOGLETEST := $(shell $(CXX) $(CXXFLAGS) -std=c++20 -E -x c++ -include gtest/gtest.h /dev/null \
+  >/dev/null 2>&1 && echo ON || echo OFF)
+
+.PHONY: demo bench test lint build clean have-googletest always \
+  release-check check-architectures check-wheel check-sanitizers
+.DELETE_ON_ERROR:
+# The steps share one environment and one build folder, and each is parallel inside.
+.NOTPARALLEL:
+
+demo: build $(VENV)/.has-demo
+	"$(BIN)/bitroof" demo $(ARGS)
+
+bench: build $(VENV)/.has-plot
+	"$(BIN)/bitroof" bench $(ARGS)
+
+test: build $(VENV)/.has-test
+ifeq ($(GOOGLETEST),ON)
+	"$(BIN)/cmake" --build $(BUILD)
+	$(CTEST) $(BUILD)
+else
+	@echo "GoogleTest is not installed (Debian: libgtest-dev), so the C++ tests are SKIPPED."
+	@test -z "$$CI" || { echo "CI is set, which makes that an error."; exit 1; }
+endif
+	"$(BIN)/python" -m pytest $(ARGS)
+
+# Without GoogleTest, the tests have no compile commands.
+TIDY_FILES := $(filter $(if $(filter ON,$(GOOGLETEST)),%.cpp %.c,src/%.cpp),$(CXX_FILES))
+
+lint: build $(VENV)/.has-test $(VENV)/.has-lint
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	@echo clang-format; "$(BIN)/clang-format" --dry-run --Werror $(CXX_FILES)
+	"$(BIN)/mypy"
+	@echo clang-tidy; echo $(TIDY_FILES) | \
+	  xargs -n 1 -P $(JOBS) "$(BIN)/clang-tidy" -p $(BUILD) --quiet --warnings-as-errors='*'
+
+clean:
+	rm -rf build
+
+have-googletest:
+	@test $(GOOGLETEST) = ON
+
+# Set-up
+
+$(VENV)/.has-tools:
+	test -x "$(BIN)/pip" || $(PYTHON) -m venv "$(VENV)"
+	$(PIP) install "cmake>=3.25" ninja "scikit-build-core>=0.11" "torch>=2.10"
+	@touch $@
+
+# One of pyproject.toml's extras, for the copy that is installed: ".[extra]" would build another.
+$(VENV)/.has-%: pyproject.toml | build
+	$(PIP) install --quiet "bitroof[$*]"
+	@touch $@
+
+build: $(BUILD)/.installed
+
+# Rewritten only when it changes, so that a new option, compiler or file list counts as a new source.
+$(BUILD).options: always
+	@mkdir -p $(@D)
+	@echo '$(VENV) $(CMAKE_ARGS) $(CUDAARCHS) $(GOOGLETEST) $(NATIVE_SOURCES)' > $@.new
+	@if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; fi
+
+# The C++ tests are configured in the same folder, so that they share the compiled kernels, but only
+# `make test` builds them. --verbose shows CMake's notice of which devices it builds for.
+$(BUILD)/.installed: $(VENV)/.has-tools $(BUILD).options pyproject.toml $(NATIVE_SOURCES)
+	$(PIP) install --verbose --no-build-isolation --no-deps --editable . \
+	  --config-settings=build-dir=$(BUILD) \
+	  --config-settings=build.targets=bitroof_torch \
+	  --config-settings=cmake.define.BITROOF_TESTS=$(GOOGLETEST)
+	@touch $@
+
+# Slow checks before a release
+
+release-check: check-architectures check-wheel check-sanitizers
+
+check-architectures: $(VENV)/.has-tools
+	@command -v "$${CUDACXX:-nvcc}" >/dev/null || { echo "$@ needs nvcc."; exit 1; }
+	for gpu in $(RELEASE_GPUS); do \
+	  "$(BIN)/cmake" -G Ninja -S . -B $(RELEASE)/$$gpu -DCMAKE_CUDA_ARCHITECTURES=$$gpu && \
+	  "$(BIN)/cmake" --build $(RELEASE)/$$gpu || exit; \
+	done
+
+# The wheel is built against the newest torch, and must run under the oldest.
+check-wheel: $(VENV)/.has-tools
+	rm -rf $(RELEASE)/dist
+	$(PIP) wheel --no-build-isolation --no-deps --wheel-dir $(RELEASE)/dist . \
+	  --config-settings=build-dir=$(RELEASE)/wheel
+	wheel=$$(ls "$$PWD"/$(RELEASE)/dist/*.whl) && outside=$$(mktemp -d) && \
+	  trap 'rm -rf "$$outside"' EXIT && cd "$$outside" && unset PYTHONPATH && \
+	  "$(BIN)/python" -m venv env && \
+	  env/bin/python -m pip install --quiet "$(OLDEST_TORCH)" "$$wheel[demo]" && \
+	  env/bin/bitroof info && \
+	  env/bin/bitroof bench --shapes 512x1024 --rows 1,16,100 --peers none --footprint 4 \
+	    --seconds 0.02 --formats int4 int8-convrot fp8 orbit4 && \
+	  env/bin/bitroof demo --tokens 16
+
+check-sanitizers: $(VENV)/.has-tools
+	@test $(GOOGLETEST) = ON || { echo "$@ needs GoogleTest."; exit 1; }
+	"$(BIN)/cmake" -G Ninja -S . -B $(RELEASE)/sanitizers -DBITROOF_CUDA=OFF -DBITROOF_TESTS=ON \
+	  -DCMAKE_BUILD_TYPE=Debug \
+	  -DCMAKE_CXX_FLAGS="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+	"$(BIN)/cmake" --build $(RELEASE)/sanitizers
+	$(CTEST) $(RELEASE)/sanitizers
