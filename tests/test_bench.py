@@ -205,7 +205,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 def test_a_sample_is_near_its_original_and_its_copies_share_nothing(format):
     torch.manual_seed(0)
     original = torch.randn(40, 320, dtype=torch.bfloat16)
-    sample = make_sample(original, parse_format(format))
+    sample = make_sample(original, parse_format(format), (1,))
     dense = sample.stored @ sample.rotate(torch.eye(320)).T
     torch.testing.assert_close(dense, sample.weight.dequantize(torch.float32))
     assert sample.rotated == (format in ("int8-convrot", "orbit1", "orbit3"))

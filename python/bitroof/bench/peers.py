@@ -7,6 +7,7 @@ peer stores; nothing is quantized again.
 import importlib
 import importlib.metadata
 import importlib.util
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -131,7 +132,7 @@ def humming(sample: Sample) -> Layer:
         config["group_size_n"] = sample.group_rows
 
     pack_weight = importlib.import_module("humming.ops").pack_weight
-    tensors["weight"] = pack_weight(codes.int(), sample.bits)
+    tensors["weight"] = pack_weight(codes, sample.bits)
     module = importlib.import_module("humming.layer").HummingLayer(
         shape_n=n, shape_k=k, weight_config=config, torch_dtype=sample.dtype
     )
@@ -144,9 +145,13 @@ def humming(sample: Sample) -> Layer:
     layer_config, locks = module.humming_config, module.locks
     parameters = dict(module.named_parameters())
     names = list(parameters)
+    # Its own table of kernels by M, cut to this run's rows: the first call compiles all of it.
+    table = importlib.import_module("humming.tune").get_heuristics_config(layer_config)
+    used = [row for row in table if any(row[0] < m <= row[1] for m in sample.row_counts)]
+    options = {"locks": locks, "tuning_config": json.dumps(used)}
 
     def multiply(state: tuple[Tensor, ...], x: Tensor) -> Any:
-        return forward(layer_config, x, locks=locks, **dict(zip(names, state, strict=True)))
+        return forward(layer_config, x, **options, **dict(zip(names, state, strict=True)))
 
     return _layer(sample, multiply, *parameters.values())
 

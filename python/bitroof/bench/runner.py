@@ -120,16 +120,16 @@ class Runner:
                 original = (self._random(*shape) / math.sqrt(shape.k)).to(self.dtype)
                 for format in self.settings.formats:
                     announce(f"{format} {shape}")
-                    self._sweep(make_sample(original, format), row_counts)
+                    self._sweep(make_sample(original, format, row_counts))
         self.report.complete = True
 
     def _random(self, rows: int, columns: int) -> Tensor:
         options = {"device": self.device, "dtype": self.dtype, "generator": self.generator}
         return torch.randn(rows, columns, **options)  # type: ignore[call-overload,no-any-return]
 
-    def _sweep(self, sample: Sample, row_counts: tuple[int, ...]) -> None:
+    def _sweep(self, sample: Sample) -> None:
         entrants = [self._enter(name, sample) for name in self.adapters]
-        for m in row_counts:
+        for m in sample.row_counts:
             self._race(entrants, self._random(m, sample.shape.k))
             # Each graph's memory pool stays reserved after the graph has gone.
             torch.cuda.empty_cache()

@@ -28,6 +28,7 @@ class Sample:
     format: Format
     weight: bitroof.Weight
     shape: Shape
+    row_counts: tuple[int, ...]
     dtype: torch.dtype
     kind: str
     bits: int
@@ -124,7 +125,7 @@ def quantize_as(dense: Tensor, format: Format) -> bitroof.Weight:
     return bitroof.Weight(plain.text, tensors, weight.dtype)
 
 
-def make_sample(original: Tensor, format: Format) -> Sample:
+def make_sample(original: Tensor, format: Format, row_counts: tuple[int, ...]) -> Sample:
     weight = quantize_as(original, format)
     form, tensors, (n, k) = weight.layout, weight.tensors, original.shape
     packed = tensors.codes.view(torch.uint8)
@@ -133,6 +134,7 @@ def make_sample(original: Tensor, format: Format) -> Sample:
         format,
         weight,
         Shape(n, k),
+        row_counts,
         original.dtype,
         KINDS[form.code_type],
         form.bits,
