@@ -11,8 +11,8 @@ import torch
 import bitroof
 import bitroof.testing
 from bitroof import cli
-from bitroof.bench import check, peers, runner, settings, tables, timing
-from bitroof.bench.ceilings import Ceilings
+from bitroof.bench import ceilings, check, peers, runner, settings, tables, timing
+from bitroof.bench.ceilings import Ceilings, measure_ceilings
 from bitroof.bench.plot import curves_by_format
 from bitroof.bench.results import Report, Result, replacing
 from bitroof.bench.sample import make_sample
@@ -232,6 +232,13 @@ def test_a_race_takes_turns_and_gives_medians_per_call(monkeypatch):
     assert "".join(order) == "babbabbab"
 
 
+def test_ceilings_count_the_bytes_and_operations_that_were_timed(monkeypatch):
+    monkeypatch.setattr(ceilings, "cache_defeating_bytes", lambda _: 8000)
+    monkeypatch.setattr(ceilings, "race", lambda trials, _: [1.0] * len(trials))
+    measured = measure_ceilings(torch.device("cpu"), torch.float32)
+    assert measured == Ceilings(bytes_per_second=8008, flops=2 * 512**3)
+
+
 def test_rows_replace_a_sets_own():
     own = settings.choose_workload("diffusion", (), ())
     assert own[Shape(3072, 3072)] == (4608,)
@@ -270,6 +277,8 @@ def test_sums_take_the_best_comparable_peer_of_each_layer():
         "best": "80.0",
         "lead": "2.00x",
     }
+    (worst,) = tables._worst_against_dense(tables.by_case(report))
+    assert worst == "fp8 takes at most 6.00x the dense layer's time, at 16x8 M=1"
     curves = curves_by_format(report)["fp8"]
     assert (curves["bitroof"], curves["roofline"]) == ([(1, 40)], [(1, 10)])
     assert "gemlite" not in curves

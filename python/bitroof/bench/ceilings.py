@@ -1,10 +1,15 @@
 """The roofline of the device, from the best that torch's own operations reach on it now."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from bitroof.bench.timing import Trial, cache_defeating_bytes, race
+
+PRODUCT_SIZES = (512, 1024, 2048, 4096, 8192)
+LONG_ENOUGH_SECONDS = 4e-3
+ROUNDS = 15
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
 
 def _fastest(trials: list[Trial], device: torch.device) -> float:
     """A ceiling is the best case, and the first round is also the warm-up."""
-    return min(min(race(trials, device)) for _ in range(5))
+    return min(race(trials * ROUNDS, device))
 
 
 def _bandwidth(device: torch.device) -> float:
@@ -31,15 +36,18 @@ def _bandwidth(device: torch.device) -> float:
     memory = torch.ones(2, size // 8 + 1, device=device)
     first, second = memory
     moves = (memory.sum, lambda: torch.dot(first, second), lambda: first.copy_(second))
-    return memory.nbytes / _fastest([Trial(move, samples=3) for move in moves], device)
+    return memory.nbytes / _fastest([Trial(move) for move in moves], device)
 
 
 def _flops(device: torch.device, dtype: torch.dtype) -> float:
-    # A CPU without 16-bit arithmetic is fastest in f32, and so slow in `dtype` that size matters.
-    size, dtypes = (8192, {dtype}) if device.type == "cuda" else (768, {dtype, torch.float32})
+    def reached(element: torch.dtype) -> float:
+        """Products grow until they fill the device, which for some CPUs and types is at once."""
+        for size in PRODUCT_SIZES:
+            a = torch.randn(size, size, dtype=element, device=device)
+            seconds = _fastest([Trial(partial(torch.nn.functional.linear, a, a))], device)
+            if seconds > LONG_ENOUGH_SECONDS:
+                break
+        return 2 * size**3 / seconds
 
-    def product(element: torch.dtype) -> Trial:
-        a = torch.randn(size, size, dtype=element, device=device)
-        return Trial(lambda: torch.nn.functional.linear(a, a), samples=3)
-
-    return 2 * size**3 / _fastest([product(element) for element in dtypes], device)
+    # A CPU without 16-bit arithmetic is fastest in f32.
+    return max(map(reached, {dtype} if device.type == "cuda" else {dtype, torch.float32}))

@@ -45,4 +45,4 @@ def run_bench(
         write_plot(report, plot_path)
     if not report.bitroof_statuses() - {"unsupported"}:
         raise ValueError(f"--kernel {settings.kernel} can run none of these cases")
-    return not report.bitroof_statuses() & {"wrong", "failed"}
+    return not report.bitroof_is_faulty()

@@ -68,6 +68,9 @@ class Report:
     def bitroof_statuses(self) -> set[Status]:
         return {result.status for result in self.results if result.contender == BITROOF}
 
+    def bitroof_is_faulty(self) -> bool:
+        return bool(self.bitroof_statuses() & {"wrong", "failed"})
+
     def write_json(self, path: Path) -> None:
         text = json.dumps(asdict(self), indent=1, allow_nan=False)
         with replacing(path) as draft:

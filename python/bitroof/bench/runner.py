@@ -111,16 +111,16 @@ class Runner:
     def run(self, announce: Callable[[str], object] = lambda _: None) -> None:
         """Calls `announce` with the name of each part before starting it."""
         with torch.no_grad(), timing.working_on(self.device):
-            if self.settings.host:
-                announce("host time")
-                for format in self.settings.formats:
-                    for bias in (False, True):
-                        self.report.host.append(measure_host(format, bias, self.device, self.dtype))
             for shape, row_counts in self.settings.workload.items():
                 original = (self._random(*shape) / math.sqrt(shape.k)).to(self.dtype)
                 for format in self.settings.formats:
                     announce(f"{format} {shape}")
                     self._sweep(make_sample(original, format, row_counts))
+            if self.settings.host and not self.report.bitroof_is_faulty():
+                announce("host time")
+                for format in self.settings.formats:
+                    for bias in (False, True):
+                        self.report.host.append(measure_host(format, bias, self.device, self.dtype))
         self.report.complete = True
 
     def _random(self, rows: int, columns: int) -> Tensor:

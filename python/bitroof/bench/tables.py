@@ -1,6 +1,7 @@
 """A report as text that fits 100 columns."""
 
 import string
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from bitroof.bench.results import Report, Result
 from bitroof.bench.settings import BITROOF, DENSE, PEERS, Shape
 from bitroof.terminal import GAP, PIPED_WIDTH, plain_table
 
+LONGEST_REASON = 240
 MARKS = {"wrong": "WRONG", "failed": "FAILED", "unsupported": "-"}
 
 
@@ -105,6 +107,19 @@ def _layers(cases: dict[Case, Layers], results: Sequence[Result]) -> Iterator[Re
         yield "Kernels: " + ", ".join(f"{letter} = {name}" for name, letter in letters.items())
 
 
+def _worst_against_dense(cases: dict[Case, Layers]) -> Iterator[str]:
+    """Where to look for a cliff, which a sum or a long sweep would hide."""
+    ratios = defaultdict(list)
+    for case, layers in cases.items():
+        for shape, contenders in layers.items():
+            own, dense = contenders[BITROOF].us, contenders[DENSE].us
+            if own and dense:
+                ratios[case.format].append((own / dense, shape, case.m))
+    for format, points in ratios.items():
+        ratio, shape, m = max(points)
+        yield f"{format} takes at most {ratio:.2f}x the dense layer's time, at {shape} M={m}"
+
+
 def _host(report: Report) -> RenderableType:
     rows = [
         [host.format, "yes" if host.bias else "no", _time(host.nn_linear)]
@@ -141,7 +156,8 @@ def _notes(report: Report) -> Iterator[str]:
             where = _some((result.format for result in results), most=4)
             if {result.shape for result in results} != shapes:
                 where += " at " + _some((str(result.shape) for result in results), most=2)
-        yield f"{subject}: {reason or results[0].reason} ({where})"
+        brief = textwrap.shorten(reason or results[0].reason or "", LONGEST_REASON)
+        yield f"{subject}: {brief} ({where})"
 
     absent = defaultdict(list)
     for name, reason in report.absent_peers.items():
@@ -177,6 +193,7 @@ def render(report: Report) -> Iterator[RenderableType]:
         yield from _layers(cases, report.results)
         yield "\nSum over the layers, us. best: the fastest peer without a * on each layer"
         yield _sums(cases, report.results)
+        yield from _worst_against_dense(cases)
     if report.host:
         on_cpu = report.settings["device"] == "cpu"
         yield "\nHost time per call, us" + (", with a tiny layer's arithmetic" if on_cpu else "")
