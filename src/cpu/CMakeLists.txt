@@ -1,1 +1,7 @@
-target_sources(bitroof_core PRIVATE backend.cpp)
+# Each file in isa/ names its own instruction set, and is empty on other processors.
+set(isa_sources isa/portable.cpp isa/avx2.cpp)
+target_sources(bitroof_core PRIVATE backend.cpp codes.cpp features.cpp schedule.cpp ${isa_sources})
+
+# The kernels say where they want a fused multiply-add; dequantize must round twice.
+set_source_files_properties(${isa_sources} TARGET_DIRECTORY bitroof_core PROPERTIES
+  COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU,Clang,AppleClang>:-ffp-contract=off>")

@@ -1,66 +1,62 @@
-// The CPU backend, one element at a time.
+// The CPU's rows of the kernel table: each kernel, for each instruction set.
 #include "cpu/backend.h"
 
 #include <array>
-#include <bit>
+
+#include "cpu/features.h"
+#include "cpu/schedule.h"
+#include "cpu/tasks.h"
 
 namespace bitroof::cpu {
 namespace {
 
-Status describe(const Context& /*context*/, Device& device) {
+Status describe(const Context& context, Device& device) {
   device = {};
+  device.processors = context.parallel_for != nullptr ? std::max(context.threads, 1) : 1;
+  device.cpu_features = host_features();
   return BITROOF_OK;
 }
 
-std::optional<Schedule> schedule_general(const Problem& /*problem*/, const Device& /*device*/,
-                                         int64_t /*scratch_limit*/) {
-  return Schedule{};
+const Isa& widest_isa([[maybe_unused]] const Device& device) {
+#if defined(BITROOF_X86)
+  if ((device.cpu_features & kAvx2) != 0) return kAvx2Isa;
+#endif
+  return kPortableIsa;
 }
 
-Status run_general(const Problem& p, const Schedule& /*schedule*/, const Device& /*device*/,
-                   const Context& /*context*/) {
-  for (int64_t m = 0; m < p.x.rows; ++m) {
-    for (int64_t n = 0; n < p.w.n; ++n) {
-      double sum = p.bias.data != nullptr ? load(p.bias, n) : 0.0F;
-      for (int64_t k = 0; k < p.w.k; ++k) sum += load(p.x, m, k) * weight_at(p.w, n, k);
-      store(p.y, m, n, static_cast<float>(sum));
-    }
-  }
+Status transform(const Transform& steps, const Matrix& x, const Matrix& out, const Device& device,
+                 const Context& context) {
+  const int workers = workers_for(transform_cost_us(x, device), device);
+  widest_isa(device).transform(steps, x, out, workers, context);
   return BITROOF_OK;
 }
 
-Status transform(const Transform& t, const Matrix& x, const Matrix& out, const Device& /*device*/,
-                 const Context& /*context*/) {
-  const int64_t block = t.rotation == BITROOF_ROTATION_NONE ? 1 : t.block;
-  for (int64_t m = 0; m < x.rows; ++m) {
-    for (int64_t k = 0; k < x.cols; ++k) {
-      double sum = 0;
-      for (int64_t j = 0; j < block; ++j) {
-        const int64_t i = k % block;
-        const int64_t col = k - i + j;
-        const int64_t flips =
-            t.rotation == BITROOF_ROTATION_CONVROT ? (i ^ j) & (i ^ j) >> 1 & 0x55555555 : i & j;
-        double value = load(x, m, source_column(t, col, x.cols));
-        if (t.column_scale.data != nullptr) value *= load(t.column_scale, col);
-        sum += std::popcount(static_cast<uint64_t>(flips)) % 2 == 0 ? value : -value;
-      }
-      store(out, m, k, static_cast<float>(sum / std::sqrt(static_cast<double>(block))));
-    }
-  }
+Status dequantize(const Weight& w, const Matrix& out, const Device& device,
+                  const Context& context) {
+  widest_isa(device).dequantize(w, out, workers_for(dequantize_cost_us(w), device), context);
   return BITROOF_OK;
 }
 
-double transform_cost_us(const Matrix& /*x*/, const Device& /*device*/) { return 0; }
-
-Status dequantize(const Weight& w, const Matrix& out, const Device& /*device*/,
-                  const Context& /*context*/) {
-  for (int64_t n = 0; n < w.n; ++n) {
-    for (int64_t k = 0; k < w.k; ++k) store(out, n, k, weight_at(w, n, k));
-  }
-  return BITROOF_OK;
+template <const Isa& kIsa, auto kSchedule, RunKernel Isa::* kRun>
+constexpr Kernel row(const char* name) {
+  return {name,
+          [](const Problem& problem, const Device& device, int64_t scratch_limit) {
+            return kSchedule(kIsa, problem, device, scratch_limit);
+          },
+          [](const Problem& problem, const Schedule& schedule, const Device& device,
+             const Context& context) { return (kIsa.*kRun)(problem, schedule, device, context); }};
 }
 
-constexpr std::array kKernels{Kernel{"cpu_general", schedule_general, run_general}};
+constexpr std::array kKernels{
+    row<kPortableIsa, schedule_general, &Isa::general>("cpu_general_portable"),
+    row<kPortableIsa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_portable"),
+    row<kPortableIsa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_portable"),
+#if defined(BITROOF_X86)
+    row<kAvx2Isa, schedule_general, &Isa::general>("cpu_general_avx2"),
+    row<kAvx2Isa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_avx2"),
+    row<kAvx2Isa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_avx2"),
+#endif
+};
 
 }  // namespace
 

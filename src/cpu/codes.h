@@ -1,0 +1,67 @@
+// How a weight's codes are decoded, whatever the instruction set.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "format/weight.h"
+
+namespace bitroof::cpu {
+
+// Codes are decoded a block at a time. A block of b-bit codes fills exactly 4·b bytes.
+inline constexpr int64_t kBlock = 32;
+inline constexpr int64_t kHalfBlock = kBlock / 2;
+
+// Putting values in order costs shuffles, so a codec may permute each half block, and x is permuted
+// to match. Slot i of a half block then holds its code order[i].
+using Order = std::array<uint8_t, kHalfBlock>;
+inline constexpr Order kNaturalOrder{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+// Integers of up to 4 bits are decoded as tables.
+enum class CodecKind : uint8_t {
+  kInt8,
+  kUint8,
+  kE4m3,
+  kE5m2,
+  kTable1,
+  kTable2,
+  kTable3,
+  kTable4,
+  kTable4Bf16,   // every entry is exact in bf16
+  kWideInteger,  // 5 to 7 bits
+  kWideTable,    // 5 to 8 bits
+};
+
+CodecKind codec_kind(const Weight& w);
+
+// What a codec needs to know of one weight. Tables of under 16 entries repeat up to 16, so that a
+// lookup may ignore the bits above its code.
+struct CodeTable {
+  // Unsigned integers of up to 4 bits decode to code - center.
+  explicit CodeTable(const Weight& w, float center = 0);
+
+  CodecKind kind;
+  int bits;
+  int sign_bit;  // of a signed integer code, else 0
+  alignas(64) std::array<float, 256> values;
+  // planes[b][code] is byte b of values[code], for lookups by byte shuffles.
+  std::array<std::array<uint8_t, 16>, 4> planes;
+};
+
+// Copies `count` codes, from code k of row n on, to the start of `out`, and zeroes the rest of it.
+void copy_codes(const Weight& w, int64_t n, int64_t k, int64_t count, uint8_t* out,
+                int64_t out_bytes);
+
+// Whether each half block has one scale, and a block of two scales is two whole groups.
+inline bool groups_fit_blocks(const Weight& w) {
+  return !is_grouped(w) || w.scale.group_cols % kBlock == 0 || w.scale.group_cols == kHalfBlock;
+}
+
+template <class T>
+T read_unaligned(const uint8_t* bytes) {
+  T value;
+  std::memcpy(&value, bytes, sizeof(T));
+  return value;
+}
+
+}  // namespace bitroof::cpu

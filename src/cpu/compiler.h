@@ -1,0 +1,91 @@
+// The compiler-specific spellings that the CPU backend needs.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
+#define BITROOF_X86
+#include <immintrin.h>
+#if defined(_MSC_VER)
+#include <intrin.h>
+#else
+#include <cpuid.h>
+#endif
+#elif (defined(__aarch64__) && !defined(__AARCH64EB__)) || defined(_M_ARM64)
+#define BITROOF_ARM
+#include <arm_neon.h>
+#endif
+
+// Only functions defined between BITROOF_BEGIN_TARGET and BITROOF_END_TARGET may use the named
+// extensions. A flag for the whole file would also apply to its copies of shared inline functions,
+// and the linker could hand those to baseline code. MSVC takes any intrinsic without being asked.
+#define BITROOF_PRAGMA(text) _Pragma(#text)
+#if defined(__clang__)
+#define BITROOF_BEGIN_TARGET(extensions) \
+  BITROOF_PRAGMA(clang attribute push(__attribute__((target(extensions))), apply_to = function))
+#define BITROOF_END_TARGET BITROOF_PRAGMA(clang attribute pop)
+#define BITROOF_UNROLL BITROOF_PRAGMA(unroll)
+#elif defined(__GNUC__)
+#define BITROOF_BEGIN_TARGET(extensions) \
+  BITROOF_PRAGMA(GCC push_options) BITROOF_PRAGMA(GCC target(extensions))
+#define BITROOF_END_TARGET BITROOF_PRAGMA(GCC pop_options)
+#define BITROOF_UNROLL BITROOF_PRAGMA(GCC unroll 32)
+#else
+#define BITROOF_BEGIN_TARGET(extensions)
+#define BITROOF_END_TARGET
+#define BITROOF_UNROLL
+#endif
+
+#if defined(__GNUC__) || defined(__clang__)
+#define BITROOF_INLINE inline __attribute__((always_inline))
+#define BITROOF_NOINLINE __attribute__((noinline))
+#else
+#define BITROOF_INLINE __forceinline
+#define BITROOF_NOINLINE __declspec(noinline)
+#endif
+
+namespace bitroof::cpu {
+
+// A hint that never faults, so the address may lie outside the buffer.
+BITROOF_INLINE void prefetch([[maybe_unused]] const void* base, [[maybe_unused]] int64_t offset) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the buffer.
+  [[maybe_unused]] const auto* address = reinterpret_cast<const char*>(
+      reinterpret_cast<uintptr_t>(base) + static_cast<uintptr_t>(offset));
+#if defined(__GNUC__) || defined(__clang__)
+  __builtin_prefetch(address);
+#elif defined(BITROOF_X86)
+  _mm_prefetch(address, _MM_HINT_T0);
+#endif
+}
+
+#if defined(BITROOF_X86)
+struct CpuidLeaf {
+  uint32_t eax, ebx, ecx, edx;
+};
+
+inline CpuidLeaf read_cpuid(int leaf, int subleaf) {
+#if defined(_MSC_VER)
+  int words[4];
+  __cpuidex(words, leaf, subleaf);
+  return {static_cast<uint32_t>(words[0]), static_cast<uint32_t>(words[1]),
+          static_cast<uint32_t>(words[2]), static_cast<uint32_t>(words[3])};
+#else
+  CpuidLeaf words{};
+  __cpuid_count(leaf, subleaf, words.eax, words.ebx, words.ecx, words.edx);
+  return words;
+#endif
+}
+
+// Which registers the operating system saves. Faults unless cpuid reports OSXSAVE.
+inline uint32_t read_xcr0() {
+#if defined(_MSC_VER) && !defined(__clang__)
+  return static_cast<uint32_t>(_xgetbv(0));
+#else
+  uint32_t low = 0;
+  __asm__ volatile("xgetbv" : "=a"(low) : "c"(0) : "edx");
+  return low;
+#endif
+}
+#endif
+
+}  // namespace bitroof::cpu

@@ -1,0 +1,6 @@
+#define BITROOF_ISA portable
+#include "cpu/simd/portable.h"
+
+#include "cpu/kernels/all.h"
+
+constinit const bitroof::cpu::Isa bitroof::cpu::kPortableIsa = portable::describe_isa(0);

@@ -1,0 +1,22 @@
+// Every kernel, over the vector operations that were included before this file.
+#pragma once
+
+#include "cpu/kernels/few_rows.h"
+#include "cpu/kernels/general.h"
+#include "cpu/kernels/many_rows.h"
+#include "cpu/kernels/transform.h"
+
+namespace bitroof::cpu::BITROOF_ISA {
+
+consteval Isa describe_isa(uint32_t features) {
+  return {.features = features,
+          .lanes = kLanes,
+          .strip_rows = many_rows::kStripRows,
+          .general = general::run,
+          .few_rows = few_rows::run,
+          .many_rows = many_rows::run<F32Operands>,
+          .transform = transform::run,
+          .dequantize = dequantize};
+}
+
+}  // namespace bitroof::cpu::BITROOF_ISA

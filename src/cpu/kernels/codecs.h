@@ -1,0 +1,100 @@
+// One codec for each CodecKind: from a block of codes to their values.
+#pragma once
+
+#include "cpu/kernels/convert.h"
+
+namespace bitroof::cpu::BITROOF_ISA {
+
+struct CodecDefaults {
+  static constexpr Order kOrder = kNaturalOrder;
+  static constexpr float kGain = 1;         // decoded values are still to be multiplied by this
+  static constexpr int64_t kOverreach = 0;  // bytes read past the block
+};
+
+template <CodecKind kKind>
+struct ByteCodec : CodecDefaults {
+  static constexpr int kBits = 8;
+  static constexpr float kGain = kKind == CodecKind::kE4m3 ? 256 : 1;
+
+  explicit ByteCodec(const CodeTable& /*table*/) {}
+
+  BITROOF_INLINE Block decode(const uint8_t* codes) const {
+    if constexpr (kKind == CodecKind::kE4m3) return decode_e4m3(codes);
+    if constexpr (kKind == CodecKind::kE5m2) return decode_e5m2(codes);
+    Block block;
+    BITROOF_UNROLL
+    for (int64_t v = 0; v < kBlockVectors; ++v) {
+      const uint8_t* bytes = codes + v * kLanes;
+      block[v] = kKind == CodecKind::kInt8 ? load_i8(bytes) : load_u8(bytes);
+    }
+    return block;
+  }
+};
+
+template <int kWidth, bool kExactInBf16 = false>
+struct TableCodec : CodecDefaults, SmallTable<kWidth, kExactInBf16> {
+  static constexpr int kBits = kWidth;
+  static constexpr Order kOrder = SmallTable<kWidth, kExactInBf16>::kOrder;
+
+  explicit TableCodec(const CodeTable& table) : SmallTable<kWidth, kExactInBf16>(table) {}
+};
+
+template <bool kLookUp>
+struct WideCodec : CodecDefaults, WideCodes<kLookUp> {
+  static constexpr int64_t kOverreach = 16;
+
+  explicit WideCodec(const CodeTable& table) : WideCodes<kLookUp>(table) {}
+};
+
+// Calls visit(std::type_identity<Codec>).
+template <class Visitor>
+void with_codec(CodecKind kind, const Visitor& visit) {
+  using std::type_identity;
+  switch (kind) {
+    case CodecKind::kInt8: return visit(type_identity<ByteCodec<CodecKind::kInt8>>{});
+    case CodecKind::kUint8: return visit(type_identity<ByteCodec<CodecKind::kUint8>>{});
+    case CodecKind::kE4m3: return visit(type_identity<ByteCodec<CodecKind::kE4m3>>{});
+    case CodecKind::kE5m2: return visit(type_identity<ByteCodec<CodecKind::kE5m2>>{});
+    case CodecKind::kTable1: return visit(type_identity<TableCodec<1>>{});
+    case CodecKind::kTable2: return visit(type_identity<TableCodec<2>>{});
+    case CodecKind::kTable3: return visit(type_identity<TableCodec<3>>{});
+    case CodecKind::kTable4: return visit(type_identity<TableCodec<4>>{});
+    case CodecKind::kTable4Bf16: return visit(type_identity<TableCodec<4, true>>{});
+    case CodecKind::kWideInteger: return visit(type_identity<WideCodec<false>>{});
+    case CodecKind::kWideTable: return visit(type_identity<WideCodec<true>>{});
+  }
+}
+
+enum class Into : uint8_t { kSlots, kColumns };
+
+// Permutes whole half blocks between the order of W's columns and that of the codec's slots.
+template <Into kInto>
+void reorder(CodecKind kind, float* values, int64_t count) {
+  with_codec(kind, [&]<class Codec>(std::type_identity<Codec>) {
+    if constexpr (Codec::kOrder != kNaturalOrder) {
+      for (float* half = values; half < values + count; half += kHalfBlock) {
+        std::array<float, kHalfBlock> old;
+        BITROOF_UNROLL
+        for (int i = 0; i < kHalfBlock; ++i) old[i] = half[i];
+        BITROOF_UNROLL
+        for (int i = 0; i < kHalfBlock; ++i) {
+          if constexpr (kInto == Into::kSlots) {
+            half[i] = old[Codec::kOrder[i]];
+          } else {
+            half[Codec::kOrder[i]] = old[i];
+          }
+        }
+      }
+    }
+  });
+}
+
+// x[m, k .. k + count) in the codec's order, padded with zeros to whole blocks.
+inline BITROOF_NOINLINE void load_slots(const Matrix& x, CodecKind kind, int64_t m, int64_t k,
+                                        int64_t count, float* out) {
+  load_floats(x, m, k, count, out);
+  std::fill(out + count, out + round_up(count, kBlock), 0.0F);
+  reorder<Into::kSlots>(kind, out, count);
+}
+
+}  // namespace bitroof::cpu::BITROOF_ISA

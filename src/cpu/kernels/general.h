@@ -1,0 +1,77 @@
+// Any problem, with no scratch: pieces of x and W are decoded onto the stack and multiplied there.
+#pragma once
+
+#include "cpu/kernels/decoder.h"
+
+namespace bitroof::cpu::BITROOF_ISA::general {
+
+inline constexpr int64_t kChunk = Decoder::kMostCount;
+inline constexpr int64_t kPitch = kChunk + kLineFloats;
+inline constexpr int kStripRows = 4;
+
+// sums[m][n] += x[m] · weights[n], for kRows rows of x and a strip of W.
+template <int kRows>
+BITROOF_NOINLINE void add_dots(const float* x, const float* weights, int64_t count, float* sums) {
+  std::array<std::array<Floats, kStripRows>, kRows> dots{};
+  for (int64_t k = 0; k < count; k += kLanes) {
+    BITROOF_UNROLL
+    for (int64_t n = 0; n < kStripRows; ++n) {
+      const Floats weight = load_f32(weights + n * kPitch + k);
+      BITROOF_UNROLL
+      for (int64_t m = 0; m < kRows; ++m) {
+        dots[m][n] = mul_add(load_f32(x + m * kPitch + k), weight, dots[m][n]);
+      }
+    }
+  }
+  BITROOF_UNROLL
+  for (int64_t m = 0; m < kRows; ++m) {
+    BITROOF_UNROLL
+    for (int64_t n = 0; n < kStripRows; ++n) sums[m * kGeneralTileN + n] += sum_lanes(dots[m][n]);
+  }
+}
+
+inline void run_tile(const Problem& problem, const CodeTable& table, int64_t first_m,
+                     int64_t first_n) {
+  const Weight& w = problem.w;
+  const int64_t rows = std::min(kGeneralTileM, problem.x.rows - first_m);
+  const int64_t cols = std::min(kGeneralTileN, w.n - first_n);
+  Decoder decoder(w, table);
+  Buffer<kGeneralTileM * kPitch> x;
+  Buffer<kStripRows * kPitch> weights;
+  Buffer<kGeneralTileM * kGeneralTileN> sums;
+  std::fill_n(sums.data(), rows * kGeneralTileN, 0.0F);
+  if (cols < kStripRows) weights.fill(0);
+
+  for (int64_t k = 0; k < w.k; k += kChunk) {
+    const int64_t count = std::min(kChunk, w.k - k);
+    const int64_t padded = round_up(count, kBlock);
+    for (int64_t m = 0; m < rows; ++m) {
+      load_slots(problem.x, table.kind, first_m + m, k, count, &x[m * kPitch]);
+    }
+    for (int64_t n = 0; n < cols; n += kStripRows) {
+      const Patch patch{first_n + n, std::min<int64_t>(kStripRows, cols - n), k, count};
+      decoder.weights<F32Operands>(patch, k + count, weights.data(), kPitch);
+      for (int64_t m = 0; m < rows; m += 3) {
+        constexpr std::array kByRows{add_dots<1>, add_dots<2>, add_dots<3>};
+        kByRows[std::min<int64_t>(rows - m, 3) - 1](&x[m * kPitch], weights.data(), padded,
+                                                    &sums[m * kGeneralTileN + n]);
+      }
+    }
+  }
+  for (int64_t m = 0; m < rows; ++m) {
+    store_outputs(problem, first_m + m, first_n, cols, &sums[m * kGeneralTileN]);
+  }
+}
+
+inline Status run(const Problem& problem, const Schedule& schedule, const Device& /*device*/,
+                  const Context& context) {
+  const CodeTable table(problem.w);
+  const int64_t tiles_n = ceil_div(problem.w.n, kGeneralTileN);
+  const int64_t tiles = ceil_div(problem.x.rows, kGeneralTileM) * tiles_n;
+  run_tasks(context, schedule.split, tiles, [&](int64_t tile, int64_t /*worker*/) {
+    run_tile(problem, table, tile / tiles_n * kGeneralTileM, tile % tiles_n * kGeneralTileN);
+  });
+  return BITROOF_OK;
+}
+
+}  // namespace bitroof::cpu::BITROOF_ISA::general

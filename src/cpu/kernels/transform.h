@@ -1,0 +1,169 @@
+// The input transform: gather, column scale and rotation, a span of one row at a time.
+#pragma once
+
+#include "cpu/kernels/convert.h"
+
+namespace bitroof::cpu::BITROOF_ISA::transform {
+
+inline constexpr int64_t kSpan = 8192;
+inline constexpr int64_t kPiece = 512;
+
+// Butterflies between near neighbours happen in registers, 16 values at a time.
+inline constexpr int kNear = 16;
+using Near = std::array<Floats, kNear / kLanes>;
+
+// Vector v of the values whose index differs from `near`'s in the bit kDistance.
+template <int kDistance>
+BITROOF_INLINE Floats partner(const Near& near, int v) {
+  if constexpr (kDistance < kLanes) {
+    return swap_lanes<kDistance>(near[v]);
+  } else {
+    return near[v ^ (kDistance / kLanes)];
+  }
+}
+
+template <int kDistance>
+BITROOF_INLINE void hadamard_step(Near& near) {
+  static constexpr auto kSigns = [] {
+    std::array<float, kNear> signs{};
+    for (int i = 0; i < kNear; ++i) signs[i] = (i & kDistance) != 0 ? -1.0F : 1.0F;
+    return signs;
+  }();
+  const Near old = near;
+  BITROOF_UNROLL
+  for (int v = 0; v < kNear / kLanes; ++v) {
+    near[v] = mul_add(old[v], load_f32(&kSigns[size_t{kLanes} * v]), partner<kDistance>(old, v));
+  }
+}
+
+// Value i of each four becomes (v[i] + v[i ^ 1]) + (v[i ^ 2] - v[i ^ 3]).
+template <int kDistance>
+BITROOF_INLINE void convrot_step(Near& near) {
+  Near sums;
+  Near differences;
+  BITROOF_UNROLL
+  for (int v = 0; v < kNear / kLanes; ++v) {
+    sums[v] = near[v] + partner<kDistance>(near, v);
+    differences[v] = near[v] - partner<kDistance>(near, v);
+  }
+  BITROOF_UNROLL
+  for (int v = 0; v < kNear / kLanes; ++v) {
+    near[v] = sums[v] + partner<2 * kDistance>(differences, v);
+  }
+}
+
+// Multiplies each `block` values by the rotation's matrix and by `gain`. count is a multiple of 16.
+template <bool kConvRot>
+void rotate(float* values, int64_t count, int64_t block, float gain) {
+  for (float* at = values; at < values + count; at += kNear) {
+    Near near;
+    BITROOF_UNROLL
+    for (int64_t v = 0; v < kNear / kLanes; ++v) near[v] = load_f32(at + v * kLanes) * splat(gain);
+    if constexpr (kConvRot) {
+      convrot_step<1>(near);
+      if (block > 4) convrot_step<4>(near);
+    } else {
+      hadamard_step<1>(near);
+      if (block > 2) hadamard_step<2>(near);
+      if (block > 4) hadamard_step<4>(near);
+      if (block > 8) hadamard_step<8>(near);
+    }
+    BITROOF_UNROLL
+    for (int64_t v = 0; v < kNear / kLanes; ++v) store_f32(at + v * kLanes, near[v]);
+  }
+  int64_t distance = kNear;
+  for (; 4 * distance <= block; distance *= 4) {
+    for (float* four = values; four < values + count; four += 4 * distance) {
+      for (float* at = four; at < four + distance; at += kLanes) {
+        const Floats a = load_f32(at);
+        const Floats b = load_f32(at + distance);
+        const Floats c = load_f32(at + 2 * distance);
+        const Floats d = load_f32(at + 3 * distance);
+        store_f32(at, (a + b) + (kConvRot ? c - d : c + d));
+        store_f32(at + distance, kConvRot ? (a + b) - (c - d) : (a - b) + (c - d));
+        store_f32(at + 2 * distance, kConvRot ? (c + d) + (a - b) : (a + b) - (c + d));
+        store_f32(at + 3 * distance, kConvRot ? (c + d) - (a - b) : (a - b) - (c - d));
+      }
+    }
+  }
+  for (float* two = values; distance < block && two < values + count; two += 2 * distance) {
+    for (float* at = two; at < two + distance; at += kLanes) {
+      const Floats a = load_f32(at);
+      const Floats b = load_f32(at + distance);
+      store_f32(at, a + b);
+      store_f32(at + distance, a - b);
+    }
+  }
+}
+
+// By value, so that the compiler knows the stores leave the views alone.
+template <class Element>
+void gather(const Transform steps, const Matrix x, int64_t m, int64_t k, int64_t count,
+            Element* out) {
+  const auto* row = reinterpret_cast<const Element*>(address_of(x, m, 0));
+  for (int64_t i = 0; i < count; ++i) {
+    out[i] = row[source_column(steps, k + i, x.cols) * x.col_stride];
+  }
+}
+
+// Columns [k, k + count) of row m before the rotation; count ≤ kPiece.
+inline void load_piece(const Transform& steps, const Matrix& x, int64_t m, int64_t k, int64_t count,
+                       float* out) {
+  if (steps.gather.data == nullptr && x.col_stride == 1) {
+    load_floats(x, m, k, count, out);
+  } else if (x.dtype == BITROOF_F32) {
+    gather(steps, x, m, k, count, out);
+  } else {
+    std::array<uint16_t, kPiece> halves;
+    gather(steps, x, m, k, count, halves.data());
+    load_floats(halves.data(), x.dtype, 1, count, out);
+  }
+  if (steps.column_scale.data == nullptr) return;
+  Buffer<kPiece> scales;
+  load_floats(steps.column_scale, k, count, scales.data());
+  for (int64_t i = 0; i < count; ++i) out[i] *= scales[i];
+}
+
+inline void run_span(const Transform& steps, const Matrix& x, const Matrix& out, int64_t m,
+                     int64_t k) {
+  const int64_t count = std::min(kSpan, x.cols - k);
+  const int64_t block = steps.rotation == BITROOF_ROTATION_NONE ? 1 : steps.block;
+  // A Hadamard block may be several spans. Each then starts from its own signed sum of them all,
+  // which repeats some loads but keeps the stack small.
+  const int64_t spans = ceil_div(block, kSpan);
+  const int64_t own = k / kSpan % spans;
+  Buffer<kSpan> values;
+  for (int64_t i = 0; i < count; i += kPiece) {
+    const int64_t start = k - own * kSpan + i;
+    load_piece(steps, x, m, start, std::min(kPiece, count - i), &values[i]);
+    for (int64_t span = 1; span < spans; ++span) {
+      Buffer<kPiece> piece;
+      load_piece(steps, x, m, start + span * kSpan, kPiece, piece.data());
+      const float sign = std::popcount(static_cast<uint64_t>(span & own)) % 2 == 0 ? 1.0F : -1.0F;
+      for (int64_t j = 0; j < kPiece; ++j) values[i + j] += sign * piece[j];
+    }
+  }
+  if (block > 1) {
+    const auto padded = round_up<int64_t>(count, kNear);
+    std::fill(values.begin() + count, values.begin() + padded, 0.0F);
+    const auto gain = static_cast<float>(1 / std::sqrt(static_cast<double>(block)));
+    const auto rotation = steps.rotation == BITROOF_ROTATION_CONVROT ? rotate<true> : rotate<false>;
+    rotation(values.data(), padded, std::min(block, kSpan), gain);
+  }
+  store_floats(out, m, k, count, values.data());
+}
+
+inline void run(const Transform& steps, const Matrix& x, const Matrix& out, int workers,
+                const Context& context) {
+  const int64_t spans = ceil_div(x.cols, kSpan);
+  const int64_t task_rows = ceil_div(kSpan, x.cols);
+  const int64_t tasks = ceil_div(x.rows, task_rows) * spans;
+  run_tasks(context, workers, tasks, [&](int64_t task, int64_t /*worker*/) {
+    const int64_t first = task / spans * task_rows;
+    for (int64_t m = first; m < std::min(x.rows, first + task_rows); ++m) {
+      run_span(steps, x, out, m, task % spans * kSpan);
+    }
+  });
+}
+
+}  // namespace bitroof::cpu::BITROOF_ISA::transform

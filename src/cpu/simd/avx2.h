@@ -1,0 +1,239 @@
+// The vector operations of simd/portable.h, in AVX2 with FMA and F16C.
+#pragma once
+
+#include "cpu/kernels/prelude.h"
+
+namespace bitroof::cpu::BITROOF_ISA {
+
+inline constexpr int kLanes = 8;
+inline constexpr int kRegisters = 16;
+
+struct Floats {
+  __m256 raw;
+};
+
+using Block = std::array<Floats, kBlock / kLanes>;
+
+BITROOF_INLINE Floats splat(float value) { return {_mm256_set1_ps(value)}; }
+BITROOF_INLINE Floats operator+(Floats a, Floats b) { return {_mm256_add_ps(a.raw, b.raw)}; }
+BITROOF_INLINE Floats operator-(Floats a, Floats b) { return {_mm256_sub_ps(a.raw, b.raw)}; }
+BITROOF_INLINE Floats operator*(Floats a, Floats b) { return {_mm256_mul_ps(a.raw, b.raw)}; }
+BITROOF_INLINE Floats mul_add(Floats a, Floats b, Floats c) {
+  return {_mm256_fmadd_ps(a.raw, b.raw, c.raw)};
+}
+
+BITROOF_INLINE float sum_lanes(Floats a) {
+  const __m128 four = _mm_add_ps(_mm256_castps256_ps128(a.raw), _mm256_extractf128_ps(a.raw, 1));
+  const __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+  return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+}
+
+template <int kDistance>
+BITROOF_INLINE Floats swap_lanes(Floats a) {
+  if constexpr (kDistance == 4) return {_mm256_permute2f128_ps(a.raw, a.raw, 1)};
+  return {_mm256_shuffle_ps(a.raw, a.raw, kDistance == 1 ? 0xB1 : 0x4E)};
+}
+
+BITROOF_INLINE void transpose(std::array<Floats, kLanes>& square) {
+  std::array<Floats, kLanes> quads;  // 4 × 4 transposes, within each half
+  BITROOF_UNROLL
+  for (int i = 0; i < kLanes; i += 4) {
+    const __m256 low01 = _mm256_unpacklo_ps(square[i].raw, square[i + 1].raw);
+    const __m256 high01 = _mm256_unpackhi_ps(square[i].raw, square[i + 1].raw);
+    const __m256 low23 = _mm256_unpacklo_ps(square[i + 2].raw, square[i + 3].raw);
+    const __m256 high23 = _mm256_unpackhi_ps(square[i + 2].raw, square[i + 3].raw);
+    quads[i] = {_mm256_shuffle_ps(low01, low23, 0x44)};
+    quads[i + 1] = {_mm256_shuffle_ps(low01, low23, 0xEE)};
+    quads[i + 2] = {_mm256_shuffle_ps(high01, high23, 0x44)};
+    quads[i + 3] = {_mm256_shuffle_ps(high01, high23, 0xEE)};
+  }
+  BITROOF_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    square[i] = {_mm256_permute2f128_ps(quads[i].raw, quads[i + 4].raw, 0x20)};
+    square[i + 4] = {_mm256_permute2f128_ps(quads[i].raw, quads[i + 4].raw, 0x31)};
+  }
+}
+
+BITROOF_INLINE __m128i load_8_bytes(const void* source) {
+  return _mm_loadl_epi64(static_cast<const __m128i*>(source));
+}
+BITROOF_INLINE __m128i load_16_bytes(const void* source) {
+  return _mm_loadu_si128(static_cast<const __m128i*>(source));
+}
+BITROOF_INLINE __m256i repeat_16_bytes(const void* source) {
+  return _mm256_broadcastsi128_si256(load_16_bytes(source));
+}
+BITROOF_INLINE Floats as_floats(__m256i bits) { return {_mm256_castsi256_ps(bits)}; }
+
+BITROOF_INLINE Floats load_f32(const float* source) { return {_mm256_loadu_ps(source)}; }
+BITROOF_INLINE Floats load_f16(const uint16_t* source) {
+  return {_mm256_cvtph_ps(load_16_bytes(source))};
+}
+BITROOF_INLINE Floats load_bf16(const uint16_t* source) {
+  return as_floats(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_16_bytes(source)), 16));
+}
+BITROOF_INLINE Floats load_i8(const uint8_t* source) {
+  return {_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_8_bytes(source)))};
+}
+BITROOF_INLINE Floats load_u8(const uint8_t* source) {
+  return {_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(load_8_bytes(source)))};
+}
+
+BITROOF_INLINE void store_f32(float* out, Floats a) { _mm256_storeu_ps(out, a.raw); }
+BITROOF_INLINE void store_f16(uint16_t* out, Floats a) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(out),
+                   _mm256_cvtps_ph(a.raw, _MM_FROUND_TO_NEAREST_INT));
+}
+BITROOF_INLINE void store_bf16(uint16_t* out, Floats a) {
+  const __m256i bits = _mm256_castps_si256(a.raw);
+  const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+  const __m256i rounded = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7FFF)), odd);
+  const __m256i is_nan = _mm256_castps_si256(_mm256_cmp_ps(a.raw, a.raw, _CMP_UNORD_Q));
+  const __m256i halves =
+      _mm256_srli_epi32(_mm256_blendv_epi8(rounded, _mm256_set1_epi32(kFloatNan), is_nan), 16);
+  _mm_storeu_si128(
+      reinterpret_cast<__m128i*>(out),
+      _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+}
+
+// The conversion from f16 keeps subnormals even when the processor is told to flush them.
+BITROOF_INLINE Block widen_f16(__m256i first, __m256i second) {
+  return {{{_mm256_cvtph_ps(_mm256_castsi256_si128(first))},
+           {_mm256_cvtph_ps(_mm256_extracti128_si256(first, 1))},
+           {_mm256_cvtph_ps(_mm256_castsi256_si128(second))},
+           {_mm256_cvtph_ps(_mm256_extracti128_si256(second, 1))}}};
+}
+
+BITROOF_INLINE __m256i e4m3_as_f16(const uint8_t* codes) {
+  // The shift leaves a copy of the sign in bit 14, the top of f16's exponent. Adding one to the
+  // magnitude flips that copy only for NaN, which is just when the bit should be set.
+  const __m256i fields = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16_bytes(codes)), 7);
+  const __m256i carried = _mm256_add_epi16(fields, _mm256_set1_epi16(0x80));
+  return _mm256_xor_si256(fields, _mm256_and_si256(carried, _mm256_set1_epi16(0x4000)));
+}
+
+BITROOF_INLINE Block decode_e4m3(const uint8_t* codes) {
+  return widen_f16(e4m3_as_f16(codes), e4m3_as_f16(codes + 16));
+}
+
+BITROOF_INLINE Block decode_e5m2(const uint8_t* codes) {
+  const __m128i zero = _mm_setzero_si128();
+  const __m128i first = load_16_bytes(codes);
+  const __m128i second = load_16_bytes(codes + 16);
+  return {{{_mm256_cvtph_ps(_mm_unpacklo_epi8(zero, first))},
+           {_mm256_cvtph_ps(_mm_unpackhi_epi8(zero, first))},
+           {_mm256_cvtph_ps(_mm_unpacklo_epi8(zero, second))},
+           {_mm256_cvtph_ps(_mm_unpackhi_epi8(zero, second))}}};
+}
+
+BITROOF_INLINE __m256i lane_multiples(int step) {
+  return _mm256_mullo_epi32(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), _mm256_set1_epi32(step));
+}
+
+// Up to 3 bits, the table fits in a register.
+template <int kBits, bool kExactInBf16>
+class SmallTable {
+ public:
+  static constexpr Order kOrder = kNaturalOrder;
+
+  explicit SmallTable(const CodeTable& table) : values_(_mm256_loadu_ps(table.values.data())) {}
+
+  BITROOF_INLINE Block decode(const uint8_t* codes) const {
+    return {look_up<0>(codes), look_up<1>(codes), look_up<2>(codes), look_up<3>(codes)};
+  }
+
+ private:
+  template <int kVector>
+  BITROOF_INLINE Floats look_up(const uint8_t* codes) const {
+    constexpr int kByte = std::min(kVector * kBits, 4 * kBits - 4);
+    constexpr int kSkip = 8 * (kVector * kBits - kByte);
+    const __m256i index =
+        _mm256_srlv_epi32(_mm256_set1_epi32(read_unaligned<int32_t>(codes + kByte)),
+                          _mm256_setr_epi32(kSkip, kSkip + kBits, kSkip + 2 * kBits,
+                                            kSkip + 3 * kBits, kSkip + 4 * kBits, kSkip + 5 * kBits,
+                                            kSkip + 6 * kBits, kSkip + 7 * kBits));
+    if constexpr (kBits == 3) return {_mm256_permutevar8x32_ps(values_, index)};
+    return {_mm256_permutevar_ps(values_, index)};
+  }
+
+  __m256 values_;
+};
+
+// With 16 entries, each byte of the value is looked up on its own, for 32 codes at once.
+template <bool kExactInBf16>
+class SmallTable<4, kExactInBf16> {
+ public:
+  static constexpr Order kOrder = kExactInBf16
+                                      ? Order{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}
+                                      : Order{0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
+
+  explicit SmallTable(const CodeTable& table)
+      : byte0_(repeat_16_bytes(table.planes[0].data())),
+        byte1_(repeat_16_bytes(table.planes[1].data())),
+        byte2_(repeat_16_bytes(table.planes[2].data())),
+        byte3_(repeat_16_bytes(table.planes[3].data())) {}
+
+  BITROOF_INLINE Block decode(const uint8_t* codes) const {
+    // Even codes go to the low half of the register, odd codes to the high half.
+    const __m256i index = _mm256_and_si256(
+        _mm256_srlv_epi32(repeat_16_bytes(codes), _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4)),
+        _mm256_set1_epi8(0x0F));
+    const __m256i byte2 = _mm256_shuffle_epi8(byte2_, index);
+    const __m256i byte3 = _mm256_shuffle_epi8(byte3_, index);
+    const __m256i first_tops = _mm256_unpacklo_epi8(byte2, byte3);
+    const __m256i second_tops = _mm256_unpackhi_epi8(byte2, byte3);
+    if constexpr (kExactInBf16) {
+      const __m256i top = _mm256_set1_epi32(-0x10000);
+      return {as_floats(_mm256_slli_epi32(first_tops, 16)),
+              as_floats(_mm256_and_si256(first_tops, top)),
+              as_floats(_mm256_slli_epi32(second_tops, 16)),
+              as_floats(_mm256_and_si256(second_tops, top))};
+    }
+    const __m256i byte0 = _mm256_shuffle_epi8(byte0_, index);
+    const __m256i byte1 = _mm256_shuffle_epi8(byte1_, index);
+    const __m256i first_bottoms = _mm256_unpacklo_epi8(byte0, byte1);
+    const __m256i second_bottoms = _mm256_unpackhi_epi8(byte0, byte1);
+    return {as_floats(_mm256_unpacklo_epi16(first_bottoms, first_tops)),
+            as_floats(_mm256_unpackhi_epi16(first_bottoms, first_tops)),
+            as_floats(_mm256_unpacklo_epi16(second_bottoms, second_tops)),
+            as_floats(_mm256_unpackhi_epi16(second_bottoms, second_tops))};
+  }
+
+ private:
+  __m256i byte0_, byte1_, byte2_, byte3_;
+};
+
+template <bool kLookUp>
+class WideCodes {
+ public:
+  explicit WideCodes(const CodeTable& table)
+      : values_(table.values.data()),
+        bits_(table.bits),
+        // Each lane takes the byte that its code starts in, and the next.
+        spread_(
+            _mm256_add_epi32(_mm256_mullo_epi32(_mm256_srli_epi32(lane_multiples(table.bits), 3),
+                                                _mm256_set1_epi32(0x0101)),
+                             _mm256_set1_epi32(0x0100))),
+        skip_(_mm256_and_si256(lane_multiples(table.bits), _mm256_set1_epi32(7))),
+        mask_(_mm256_set1_epi32((1 << table.bits) - 1)),
+        sign_(_mm256_set1_epi32(table.sign_bit)) {}
+
+  BITROOF_INLINE Block decode(const uint8_t* codes) const {
+    return {vector(codes), vector(codes + bits_), vector(codes + 2 * bits_),
+            vector(codes + 3 * bits_)};
+  }
+
+ private:
+  BITROOF_INLINE Floats vector(const uint8_t* codes) const {
+    const __m256i windows = _mm256_shuffle_epi8(repeat_16_bytes(codes), spread_);
+    const __m256i code = _mm256_and_si256(_mm256_srlv_epi32(windows, skip_), mask_);
+    if constexpr (kLookUp) return {_mm256_i32gather_ps(values_, code, sizeof(float))};
+    return {_mm256_cvtepi32_ps(_mm256_sub_epi32(_mm256_xor_si256(code, sign_), sign_))};
+  }
+
+  const float* values_;
+  int64_t bits_;
+  __m256i spread_, skip_, mask_, sign_;
+};
+
+}  // namespace bitroof::cpu::BITROOF_ISA

@@ -1,0 +1,153 @@
+// The vector operations in plain C++. This file defines what every other header here must provide.
+#pragma once
+
+#include "cpu/kernels/prelude.h"
+
+namespace bitroof::cpu::BITROOF_ISA {
+
+inline constexpr int kLanes = 4;
+inline constexpr int kRegisters = 16;
+
+struct Floats {
+  std::array<float, kLanes> lanes;
+};
+
+using Block = std::array<Floats, kBlock / kLanes>;
+
+template <class Lane>
+BITROOF_INLINE Floats from_lanes(const Lane& lane) {
+  return {{lane(0), lane(1), lane(2), lane(3)}};
+}
+
+BITROOF_INLINE Floats splat(float value) { return {{value, value, value, value}}; }
+
+BITROOF_INLINE Floats operator+(Floats a, Floats b) {
+  return from_lanes([&](int i) { return a.lanes[i] + b.lanes[i]; });
+}
+BITROOF_INLINE Floats operator-(Floats a, Floats b) {
+  return from_lanes([&](int i) { return a.lanes[i] - b.lanes[i]; });
+}
+BITROOF_INLINE Floats operator*(Floats a, Floats b) {
+  return from_lanes([&](int i) { return a.lanes[i] * b.lanes[i]; });
+}
+
+// a · b + c, rounded once or twice.
+BITROOF_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+BITROOF_INLINE float sum_lanes(Floats a) {
+  return (a.lanes[0] + a.lanes[2]) + (a.lanes[1] + a.lanes[3]);
+}
+
+// Lane i takes lane i ^ kDistance, a power of two below kLanes.
+template <int kDistance>
+BITROOF_INLINE Floats swap_lanes(Floats a) {
+  return from_lanes([&](int i) { return a.lanes[i ^ kDistance]; });
+}
+
+BITROOF_INLINE void transpose(std::array<Floats, kLanes>& square) {
+  const auto old = square;
+  for (int row = 0; row < kLanes; ++row) {
+    square[row] = from_lanes([&](int i) { return old[i].lanes[row]; });
+  }
+}
+
+// Loads and stores touch exactly kLanes elements, with any alignment.
+BITROOF_INLINE Floats load_f32(const float* source) {
+  return from_lanes([&](int i) { return source[i]; });
+}
+BITROOF_INLINE Floats load_f16(const uint16_t* source) {
+  return from_lanes([&](int i) { return f16_to_float(source[i]); });
+}
+BITROOF_INLINE Floats load_bf16(const uint16_t* source) {
+  return from_lanes([&](int i) { return bf16_to_float(source[i]); });
+}
+BITROOF_INLINE Floats load_i8(const uint8_t* source) {
+  return from_lanes([&](int i) { return static_cast<float>(static_cast<int8_t>(source[i])); });
+}
+BITROOF_INLINE Floats load_u8(const uint8_t* source) {
+  return from_lanes([&](int i) { return static_cast<float>(source[i]); });
+}
+
+BITROOF_INLINE void store_f32(float* out, Floats a) {
+  for (int i = 0; i < kLanes; ++i) out[i] = a.lanes[i];
+}
+BITROOF_INLINE void store_f16(uint16_t* out, Floats a) {
+  for (int i = 0; i < kLanes; ++i) out[i] = float_to_f16(a.lanes[i]);
+}
+BITROOF_INLINE void store_bf16(uint16_t* out, Floats a) {
+  for (int i = 0; i < kLanes; ++i) out[i] = float_to_bf16(a.lanes[i]);
+}
+
+template <class Slot>
+BITROOF_INLINE Block from_slots(const Slot& slot) {
+  Block block;
+  BITROOF_UNROLL
+  for (int v = 0; v < kBlock / kLanes; ++v) {
+    block[v] = from_lanes([&](int i) { return slot(v * kLanes + i); });
+  }
+  return block;
+}
+
+template <float (*kToFloat)(uint8_t), int kDivisor>
+const std::array<float, 256>& fp8_values() {
+  static const auto kValues = [] {
+    std::array<float, 256> values{};
+    for (int code = 0; code < 256; ++code) {
+      values[code] = kToFloat(static_cast<uint8_t>(code)) / kDivisor;
+    }
+    return values;
+  }();
+  return kValues;
+}
+
+// A block of FP8 codes. E4M3 comes out as 2^-8 of its value, which is what its bits mean in f16.
+BITROOF_INLINE Block decode_e4m3(const uint8_t* codes) {
+  const auto& values = fp8_values<e4m3_to_float, 256>();
+  return from_slots([&](int i) { return values[codes[i]]; });
+}
+BITROOF_INLINE Block decode_e5m2(const uint8_t* codes) {
+  const auto& values = fp8_values<e5m2_to_float, 1>();
+  return from_slots([&](int i) { return values[codes[i]]; });
+}
+
+// Looks up a block of codes of 1 to 4 bits, and reads only its bytes.
+template <int kBits, bool kExactInBf16>
+class SmallTable {
+ public:
+  static constexpr Order kOrder = kNaturalOrder;
+
+  explicit SmallTable(const CodeTable& table) : values_(table.values.data()) {}
+
+  BITROOF_INLINE Block decode(const uint8_t* codes) const {
+    return from_slots([&](int i) {
+      const int bit = i * kBits;
+      const int window = codes[bit / 8] | codes[(bit + kBits - 1) / 8] << 8;
+      return values_[window >> bit % 8 & 15];
+    });
+  }
+
+ private:
+  const float* values_;
+};
+
+// Decodes a block of codes of 5 to 8 bits. It may read 16 bytes past the block.
+template <bool kLookUp>
+class WideCodes {
+ public:
+  explicit WideCodes(const CodeTable& table) : table_(&table) {}
+
+  BITROOF_INLINE Block decode(const uint8_t* codes) const {
+    return from_slots([&](int i) {
+      const int bit = i * table_->bits;
+      const int window = codes[bit / 8] | codes[bit / 8 + 1] << 8;
+      const int code = window >> bit % 8 & ((1 << table_->bits) - 1);
+      return kLookUp ? table_->values[code]
+                     : static_cast<float>((code ^ table_->sign_bit) - table_->sign_bit);
+    });
+  }
+
+ private:
+  const CodeTable* table_;
+};
+
+}  // namespace bitroof::cpu::BITROOF_ISA
