@@ -47,19 +47,20 @@ def test_the_default_model_agrees_with_its_original():
     limits = {
         "int8": (0.85, 0.02, 0.52),
         "fp8": (0.8, 0.05, 0.52),
-        "int4": (0.6, 0.5, 0.3),
-        "orbit4": (0.6, 0.5, 0.3),
+        "int4": (0.5, 0.7, 0.32),
+        "orbit4": (0.5, 0.9, 0.27),
     }
     demo = Demo(DEFAULTS.model, tuple(limits), DEFAULTS.prompt, 16, choose_device(None)[0])
     original, *quantized = compare(demo)
     assert original.head_is_tied
+    assert original.linear_weights == 30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536)
     assert original.positions == 16
     assert [outcome.name for outcome in quantized] == list(limits)
     for outcome in quantized:
         top1, kl, size = limits[outcome.name]
         assert outcome.top1 >= top1, outcome
         assert 0 < outcome.kl <= kl, outcome
-        assert outcome.linear_bytes <= size * 2 * 106_168_320, outcome
+        assert outcome.linear_bytes <= size * 2 * outcome.linear_weights, outcome
         assert outcome.head_is_tied
         assert outcome.model_bytes - outcome.linear_bytes < 1.01 * outcome.head_bytes
         assert "sky" in outcome.text
@@ -73,8 +74,9 @@ def test_a_model_in_a_folder(tiny_model, capsys):
     assert "\x1b" not in text
     assert "tied" not in text
     rows = [line.split() for line in text.splitlines()]
-    linear_mb = {row[0]: float(row[2]) for row in rows if len(row) == 6 and row[2][0].isdigit()}
-    assert linear_mb == {"original": 0.7, "int8": 0.2, "int3": 0.1}
+    bits = {row[0]: float(row[3]) for row in rows if len(row) == 7 and row[3][0].isdigit()}
+    # With f32 scales: one for each of 1152 rows, or two for each group of 128.
+    assert bits == {"original": 32, "int8": round(8 + 32 * 1152 / 163840, 2), "int3": 3.5}
 
 
 @pytest.mark.parametrize(

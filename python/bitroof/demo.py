@@ -45,6 +45,7 @@ class Outcome:
     model_bytes: int
     linear_bytes: int
     """Of the linear layers other than the output head."""
+    linear_weights: int
     head_bytes: int
     head_is_tied: bool
     tokens_per_second: float | None
@@ -79,7 +80,7 @@ def fastest_dtype(device: str) -> str:
 
     def decode_step(name: str) -> Trial:
         weight = torch.ones(16384, 1024, dtype=getattr(torch, DTYPES[name]))
-        return Trial(partial(torch.nn.functional.linear, weight[:1], weight), samples=5)
+        return Trial(partial(torch.nn.functional.linear, weight[:1], weight), samples=9)
 
     bf16, f32 = race([decode_step("bf16"), decode_step("f32")], torch.device("cpu"))
     return "bf16" if bf16 < f32 else "f32"
@@ -175,6 +176,7 @@ def compare(demo: Demo) -> Iterator[Outcome]:
             tokenizer.decode(tokens[0, start:], skip_special_tokens=True).strip(),
             _bytes(model),
             _bytes(*linears),
+            sum(layer.in_features * layer.out_features for layer in linears),
             _bytes(head),
             head.weight is model.get_input_embeddings().weight,
             speed,
@@ -190,6 +192,7 @@ def _row(outcome: Outcome, original: Outcome) -> list[str]:
         outcome.name,
         f"{outcome.model_bytes / 1e6:.1f}",
         f"{outcome.linear_bytes / 1e6:.1f}",
+        f"{8 * outcome.linear_bytes / outcome.linear_weights:.2f}",
         f"{speed:.1f}" if speed else "-",
         f"{outcome.top1:.0%}" if compared else "-",
         f"{outcome.kl:.4f}" if compared else "-",
@@ -212,7 +215,7 @@ def run_demo(demo: Demo, device_reason: str) -> None:
         outcomes.append(outcome)
 
     original = outcomes[0]
-    headers = ["weights", "model MB", "linear MB", "tokens/s", "top-1", "KL"]
+    headers = ["weights", "model MB", "linear MB", "bits", "tokens/s", "top-1", "KL"]
     console.print()
     console.print(plain_table(headers, (_row(outcome, original) for outcome in outcomes)))
     head = f"The output head ({original.head_bytes / 1e6:.1f} MB) is in model MB, and stays {dtype}"
@@ -222,4 +225,6 @@ def run_demo(demo: Demo, device_reason: str) -> None:
         f"top-1 and KL (nats) compare predictions with the original's, over the "
         f"{original.positions} tokens that it wrote."
     )
+    if dtype == "f32":
+        console.print("In 16 bits, the original would take half the memory shown.")
     console.print("tokens/s includes attention, the output head and Python.")
