@@ -1,0 +1,160 @@
+"""Kinds of fault that users of other low-bit libraries have met, on every kernel."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from reference import (
+    BF16,
+    E4M3,
+    E5M2,
+    EPS32,
+    F16,
+    F32,
+    FLOATS,
+    FP8,
+    INT4,
+    INT8,
+    MAIN_FORMATS,
+    Case,
+    assert_within,
+)
+
+import bitroof
+
+every_format = pytest.mark.parametrize("form", MAIN_FORMATS.values(), ids=MAIN_FORMATS)
+every_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+
+
+@every_format
+def test_no_path_drops_the_bias(backend, form):
+    w = Case(form, 200, 256, backend.device).w
+    for m, dtype in ((1, F16), (1, BF16), (65, F16), (65, F32)):
+        x = torch.zeros(m, 256, dtype=dtype, device=backend.device)
+        bias = torch.arange(1, 201, dtype=dtype, device=backend.device)
+        for kernel, y in backend.results(x, w, bias).items():
+            assert torch.equal(y, bias.expand(m, 200)), kernel
+
+
+@every_format
+def test_every_small_number_of_rows(backend, form):
+    case = Case(form, 192, 64, backend.device)
+    x = case.draw(17, 64, dtype=F16)
+    for m in range(18):
+        case.verify(backend, x[:m])
+
+
+def test_no_output_features(backend):
+    w = bitroof.quantize(torch.empty(0, 64, device=backend.device), "int4")
+    assert bitroof.linear(torch.ones(3, 64, device=backend.device), w).shape == (3, 0)
+
+
+@every_dtype
+@pytest.mark.parametrize("k", [64, 188160])
+def test_long_sums_neither_saturate_nor_wrap(backend, k, dtype):
+    codes = torch.tensor([[127], [-128]], dtype=torch.int8, device=backend.device).repeat(1, k)
+    w = bitroof.Weight.int8(codes, torch.tensor(2.0**-10, device=backend.device))
+    x = torch.ones(2, k, dtype=dtype, device=backend.device)
+    expected = codes.double().sum(1).expand(2, 2) / 1024
+    for kernel, y in backend.results(x, w).items():
+        assert_within(y, expected, (8 + k**0.5) * EPS32 * expected.abs(), kernel)
+
+
+@pytest.mark.parametrize("m", [1, 40])
+def test_the_sum_is_not_narrowed_before_its_scale(backend, m):
+    codes = torch.full((16, 128), 127, dtype=torch.int8, device=backend.device)
+    w = bitroof.Weight.int8(codes, torch.tensor(2.0**-10, device=backend.device))
+    x = torch.full((m, 128), 8, dtype=F16, device=backend.device)
+    for kernel, y in backend.results(x, w).items():
+        assert (y == 127).all(), kernel
+
+
+@pytest.mark.parametrize("format", ["int8", "int8-convrot", "fp8", "int4", "orbit4"])
+@pytest.mark.parametrize("m", [6, 40])
+def test_zero_rows_give_the_bias_and_nan_stays_in_its_row(backend, format, m):
+    dense = torch.randn(24, 320, dtype=BF16, device=backend.device)
+    x = torch.randn(m, 320, dtype=BF16, device=backend.device)
+    bias = torch.randn(24, dtype=BF16, device=backend.device)
+    dense[5], x[0], x[3], x[2, 319] = 0, 0, 0, torch.nan
+    others = [row for row in range(m) if row != 2]
+    for kernel, y in backend.results(x, bitroof.quantize(dense, format), bias).items():
+        assert torch.equal(y[[0, 3]], bias.expand(2, 24)), kernel
+        assert (y[others, 5] == bias[5]).all(), kernel
+        assert y[others].isfinite().all(), kernel
+        assert y[2, :5].isnan().all(), kernel
+
+
+@every_format
+@pytest.mark.parametrize("m", [4, 24])
+def test_bf16_does_not_pass_through_f16(backend, form, m):
+    case = Case(form, 24, 256, backend.device)
+    x = 1 + case.draw(m, 256, dtype=BF16) / 8
+    x[1, 77], x[2] = 66000, x[2] * 1e-12
+    case.verify(backend, x)
+    huge = Case(form, 24, 256, backend.device, size=1e7)
+    huge.verify(backend, x)
+
+
+@every_dtype
+@pytest.mark.parametrize("fp8", [E4M3, E5M2], ids=str)
+@pytest.mark.parametrize("m", [1, 33])
+def test_all_fp8_codes(backend, fp8, m, dtype):
+    """Row n holds code n among zeros, so each output is one code's value."""
+    every_code = torch.arange(256, device=backend.device)
+    codes = torch.zeros(256, 128, dtype=torch.uint8, device=backend.device)
+    codes[every_code, every_code % 128] = every_code.to(torch.uint8)
+    expected = every_code.to(torch.uint8).view(fp8).float().expand(m, 256)
+    x = torch.ones(m, 128, dtype=dtype, device=backend.device)
+    one = torch.ones((), device=backend.device)
+    typed = bitroof.Weight.fp8(codes.view(fp8), one)
+    untyped = bitroof.Weight.fp8(codes, one, "e4m3" if fp8 == E4M3 else "e5m2")
+    assert typed.layout == untyped.layout
+    for kernel, y in backend.results(x, untyped, out_dtype=F32).items():
+        torch.testing.assert_close(
+            y, expected, rtol=0, atol=0, equal_nan=True, msg=lambda text, k=kernel: f"{k}: {text}"
+        )
+
+
+@pytest.mark.parametrize(
+    "form",
+    [INT8, FP8, replace(FP8, block=(128, 128)), replace(INT4, scale_dtype=F32), INT4],
+    ids=["int8", "fp8", "block fp8", "int4 f32", "int4 bf16"],
+)
+@pytest.mark.parametrize("size", [4e-8, 1e6])
+def test_scales_outside_the_range_of_f16(backend, form, size):
+    case = Case(form, 136, 512, backend.device, size=size)
+    for m in (1, 40):
+        case.verify(backend, case.draw(m, 512, dtype=F16), out_dtype=F32)
+
+
+@every_format
+@every_dtype
+def test_nothing_needs_alignment(backend, form, dtype):
+    case = Case(replace(form, rows="offset"), 40, 256, backend.device)
+    for m in (1, 20):
+        x, bias = case.draw(m, 256, dtype=dtype), case.draw(40, dtype=dtype)
+        assert x.data_ptr() % 16 != 0
+        assert case.w.tensors.codes.data_ptr() % 2 != 0
+        case.verify(backend, x, bias, out_offset=1)
+
+
+@every_format
+def test_nothing_is_cached_by_address(backend, form):
+    cases = [Case(form, 64, 256, backend.device, seed=seed) for seed in range(3)]
+    w = cases[0].w.to(backend.device, copy=True)
+    x = cases[0].draw(2, 256, dtype=BF16)
+    for case in cases:
+        for target, source in zip(w.tensors, case.w.tensors, strict=True):
+            if target is not None:
+                target.copy_(source)
+        case.check(backend.results(x, w), x)
+
+
+@every_format
+def test_the_same_bits_on_every_run(backend, form):
+    case = Case(form, 512 if backend.device == "cuda" else 64, 3584, backend.device)
+    x = case.draw(16, 3584, dtype=F16)
+    first = case.verify(backend, x, out_dtype=F32)
+    for _ in range(12 if backend.device == "cuda" else 2):
+        for kernel, y in backend.results(x, case.w, out_dtype=F32).items():
+            assert torch.equal(y, first[kernel]), kernel
