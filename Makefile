@@ -22,8 +22,10 @@ CXX_FILES := $(sort $(shell find $(wildcard include src tests examples) -type f 
   \( -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \)))
 GOOGLETEST := $(shell $(CXX) $(CXXFLAGS) -std=c++20 -E -x c++ -include gtest/gtest.h /dev/null \
   >/dev/null 2>&1 && echo ON || echo OFF)
+NVCC := $(realpath $(shell command -v "$${CUDACXX:-nvcc}"))
 
-.PHONY: demo bench test lint build clean have-googletest always \
+.PHONY: demo bench test build clean have-googletest always \
+  lint lint-python lint-format lint-cpp lint-cuda \
   release-check check-architectures check-wheel check-sanitizers
 .DELETE_ON_ERROR:
 # The steps share one environment and one build folder, and each is parallel inside.
@@ -45,16 +47,42 @@ else
 endif
 	"$(BIN)/python" -m pytest $(ARGS)
 
-# Without GoogleTest, the tests have no compile commands.
-TIDY_FILES := $(filter $(if $(filter ON,$(GOOGLETEST)),%.cpp %.c,src/%.cpp),$(CXX_FILES))
+lint: lint-python lint-format lint-cpp lint-cuda
 
-lint: build $(VENV)/.has-test $(VENV)/.has-lint
+lint-python: build $(VENV)/.has-test $(VENV)/.has-lint
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
-	@echo clang-format; "$(BIN)/clang-format" --dry-run --Werror $(CXX_FILES)
 	"$(BIN)/mypy"
-	@echo clang-tidy; echo $(TIDY_FILES) | \
-	  xargs -n 1 -P $(JOBS) "$(BIN)/clang-tidy" -p $(BUILD) --quiet --warnings-as-errors='*'
+
+lint-format: $(VENV)/.has-lint
+	@echo clang-format; "$(BIN)/clang-format" --dry-run --Werror $(CXX_FILES)
+
+# $(call tidy,FILES,OPTIONS) checks the files in parallel.
+tidy = @echo clang-tidy $(1); printf '%s\n' $(1) | \
+  xargs -P $(JOBS) -I {} "$(BIN)/clang-tidy" --quiet --warnings-as-errors='*' {} $(2)
+
+# Without GoogleTest, the tests have no compile commands.
+TIDY_SOURCES := $(filter $(if $(filter ON,$(GOOGLETEST)),%.cpp,src/%.cpp),$(CXX_FILES))
+
+lint-cpp: build $(VENV)/.has-lint
+	$(call tidy,$(filter-out src/cuda/%,$(TIDY_SOURCES)),-p $(BUILD))
+	$(if $(filter %.c,$(CXX_FILES)),$(call tidy,$(filter %.c,$(CXX_FILES)),-- -std=c11 -Iinclude))
+
+# clang cannot use nvcc's commands, so it gets its own, for the GPU that has every kernel. It also
+# includes a header that CUDA 13 no longer has, for which an empty one stands in.
+CUDA_ROOT := $(abspath $(dir $(NVCC))..)
+CUDA_HOST := -std=c++20 -Iinclude -Isrc -isystem $(CUDA_ROOT)/include -DBITROOF_WITH_WGMMA
+CUDA_DEVICE := $(CUDA_HOST) -x cuda --cuda-path=$(CUDA_ROOT) --cuda-device-only -nocudalib \
+  --cuda-gpu-arch=sm_90a -Wno-unknown-cuda-version -idirafter build/stand-ins
+
+lint-cuda: $(VENV)/.has-lint
+ifeq ($(NVCC),)
+	@echo "nvcc was not found, so clang-tidy SKIPS src/cuda."
+else
+	@mkdir -p build/stand-ins && touch build/stand-ins/texture_fetch_functions.h
+	$(call tidy,$(filter src/cuda/%.cpp,$(CXX_FILES)),-- $(CUDA_HOST))
+	$(call tidy,$(filter %.cu,$(CXX_FILES)),-- $(CUDA_DEVICE))
+endif
 
 clean:
 	rm -rf build
@@ -96,7 +124,7 @@ $(BUILD)/.installed: $(VENV)/.has-tools $(BUILD).options pyproject.toml $(NATIVE
 release-check: check-architectures check-wheel check-sanitizers
 
 check-architectures: $(VENV)/.has-tools
-	@command -v "$${CUDACXX:-nvcc}" >/dev/null || { echo "$@ needs nvcc."; exit 1; }
+	@test -n "$(NVCC)" || { echo "$@ needs nvcc."; exit 1; }
 	for gpu in $(RELEASE_GPUS); do \
 	  "$(BIN)/cmake" -G Ninja -S . -B $(RELEASE)/$$gpu -DCMAKE_CUDA_ARCHITECTURES=$$gpu && \
 	  "$(BIN)/cmake" --build $(RELEASE)/$$gpu || exit; \
