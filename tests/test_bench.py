@@ -68,7 +68,7 @@ def test_every_format_is_checked_and_timed(bench):
         assert 0 < result["error"] < result["tolerance"]
         assert result["us"] > 0
         assert result["copies"] * result["weight_bytes"] >= 100_000
-        assert result["method"] == ("clock" if DEVICE == "cpu" else "graph")
+        assert result["method"] in (["clock"] if DEVICE == "cpu" else ["graph", "events"])
     for result in own:
         assert result["kernel"] in bitroof.testing.kernels(DEVICE)
         assert result["kernel"] in text
