@@ -1,8 +1,8 @@
 import pytest
 import torch
-from backends import Backend, has_native_cuda
 
 import bitroof
+from backends import Backend, has_native_cuda
 
 
 def pytest_collection_modifyitems(items):

@@ -5,9 +5,9 @@ import functools
 import math
 
 import torch
-from backends import embed
 
 import bitroof
+from backends import embed
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from backends import Backend, embed, take_guarded
-from reference import BF16, CONVROT, F16, F32, INT4, INT8, MAIN_FORMATS, ORBIT3, Case
 
 import bitroof
+from backends import Backend, embed, take_guarded
+from reference import BF16, CONVROT, F16, F32, INT4, INT8, MAIN_FORMATS, ORBIT3, Case
 
 pytestmark = pytest.mark.cuda
 every_format = pytest.mark.parametrize("form", MAIN_FORMATS.values(), ids=MAIN_FORMATS)

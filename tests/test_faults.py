@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+
+import bitroof
 from reference import (
     BF16,
     E4M3,
@@ -19,8 +21,6 @@ from reference import (
     Case,
     assert_within,
 )
-
-import bitroof
 
 every_format = pytest.mark.parametrize("form", MAIN_FORMATS.values(), ids=MAIN_FORMATS)
 every_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from reference import BF16, F16, F32, relative_error
 from safetensors import safe_open
 
 import bitroof
 from bitroof import ops
 from bitroof.codebooks import lloyd_max
 from bitroof.layout import CONVROT, HADAMARD
+from reference import BF16, F16, F32, relative_error
 
 TOLERANCE = {BF16: 1e-2, F16: 2e-3, F32: 1e-5}
 

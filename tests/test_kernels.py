@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from backends import Backend
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+
+import bitroof
+from backends import Backend
 from reference import (
     BF16,
     E4M3,
@@ -25,8 +27,6 @@ from reference import (
     Format,
     assert_within,
 )
-
-import bitroof
 
 CODES = [
     *itertools.product(("uint", "int", "table"), range(1, 9)),

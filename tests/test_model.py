@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-from reference import BF16, relative_error
 from torch import nn
 
 import bitroof
+from reference import BF16, relative_error
 
 
 def quantized_names(model):

@@ -6,13 +6,13 @@ import io
 import pytest
 import safetensors.torch
 import torch
-from reference import BF16, F16, F32, MAIN_FORMATS, Case, relative_error
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import bitroof
 from bitroof import ops
+from reference import BF16, F16, F32, MAIN_FORMATS, Case, relative_error
 
 every_format = pytest.mark.parametrize("format", ["int8-convrot", "fp8", "int4", "orbit3"])
 

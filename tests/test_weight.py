@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from reference import BF16, F16, F32, relative_error
 
 import bitroof
 from bitroof.codebooks import lloyd_max
+from reference import BF16, F16, F32, relative_error
 
 # The RMS error of the best fixed quantizers of a normal variable (Max, 1960), by bits.
 LLOYD_MAX_ERROR = dict(enumerate([0.603, 0.343, 0.186, 0.0975, 0.050, 0.0254, 0.0128, 0.0064], 1))

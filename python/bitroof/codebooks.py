@@ -33,7 +33,7 @@ def _gauss_legendre() -> tuple[Tensor, Tensor]:
 
 
 def _cosine_power(sine: Tensor, power: float) -> Tensor:
-    return torch.special.xlog1py(power / 2, -(sine**2)).exp()
+    return torch.exp(torch.special.xlog1py(power / 2, -(sine**2)))
 
 
 @functools.cache
@@ -57,7 +57,9 @@ def _solve(k: int, count: int) -> Tensor:
     # Fine quantizers space their points by the cube root of the density: a close first guess.
     sines = _midpoints(torch.linspace(0, last_angle, 1 << 14, dtype=torch.float64)).sin()
     shares = _cosine_power(sines, k / 3).cumsum(0)
-    centroids = sines[torch.searchsorted(shares, (torch.arange(count) + 0.5) / count * shares[-1])]
+    centroids: Tensor = sines[
+        torch.searchsorted(shares, (torch.arange(count) + 0.5) / count * shares[-1])
+    ]
 
     for _ in range(_NEWTON_STEPS):
         edges = _midpoints(centroids)

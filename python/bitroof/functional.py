@@ -72,18 +72,13 @@ def check_activations(activations: object) -> None:
 
 def run_linear(*call: Any) -> Tensor:
     """The hot path: Python's own checks run only once the operator has refused the call."""
-    y: Tensor
     try:
-        if _needs_gradient(call[0], call[1]):
-            y = _DifferentiableLinear.apply(*call)
-        else:
-            y = ops.linear(*call)
+        needs_gradient = _needs_gradient(call[0], call[1])
+        y: Tensor = _DifferentiableLinear.apply(*call) if needs_gradient else ops.linear(*call)
     except (RuntimeError, AttributeError) as error:
-        failure = error
-    else:
-        return y
-    _check_types(*call[:4])
-    ops.reraise(failure)
+        _check_types(*call[:4])
+        ops.reraise(error)
+    return y
 
 
 def linear(

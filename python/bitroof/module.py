@@ -61,10 +61,12 @@ class Linear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         # Module.__getattr__ would cost about half a microsecond for each tensor.
         buffers = self._buffers
-        bias = self._parameters.get("bias")
+        bias = self._parameters.get("bias", buffers.get("bias"))
+        if bias is None and "bias" not in buffers:  # parametrized, or replicated by DataParallel
+            bias = self.bias
         return run_linear(
             input,
-            bias if bias is not None else buffers["bias"] if "bias" in buffers else self.bias,
+            bias,
             None,
             None,
             self._layout,
@@ -97,7 +99,7 @@ class Linear(nn.Module):
                 return tensor.to(moved.device)
             return tensor if moved is integers else moved.view(tensor.dtype)
 
-        super()._apply(convert, recurse)
+        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
         self._dtype = dtype
         return self
 

@@ -58,7 +58,7 @@ def call(operator: Any, *arguments: object) -> Any:
 
 def require_tensor(name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}") from None
 
 
 def require_int(name: str, value: object, minimum: int) -> None:

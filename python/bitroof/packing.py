@@ -14,7 +14,7 @@ def _runs(values: Tensor, count: int, length: int) -> Tensor:
     missing = count * length - values.shape[-1]
     if missing:
         values = torch.nn.functional.pad(values, (0, missing))
-    return values.unflatten(-1, (count, length))
+    return torch.unflatten(values, -1, (count, length))
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:

@@ -28,7 +28,8 @@ FORMATS = (
 _LARGEST_WEIGHT = 2.0**48
 _ORBIT_SMALLEST_NORM = 1e-10
 _ROW_ALIGNMENT = 16  # bytes, as the tuned kernels load them
-_REFITS = 3
+_CLIPPINGS = 5
+_CLIPPING_STEP = 0.48  # in levels: the best range is about half the full one at 2 bits
 
 
 @torch.no_grad()
@@ -155,25 +156,28 @@ def _quantize_bytes(dense: Tensor, format: str, group_size: int) -> Weight:
 
 
 def _fit_affine(groups: Tensor, top: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """Starts from each group's range, then alternates rounding with a least-squares line."""
+    """Tries a few clippings of each group's range, and keeps the least squared error.
+
+    Zero is always a level, where the range holds it. That costs a little squared error, yet models
+    agree far better with their originals than under a free least-squares fit.
+    """
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    full_scale = (high - low) / top
+    fractions = 1 - torch.arange(_CLIPPINGS, device=groups.device) * _CLIPPING_STEP / (top + 1)
+    scales = (full_scale * fractions).to(dtype).float()
+    lowest_level = (low / _divisor(full_scale)).round() * scales
+    shifts = torch.where((low < 0) & (high > 0), lowest_level, low).to(dtype).float()
 
     def encode(scale: Tensor, shift: Tensor) -> Tensor:
         return (groups - shift).div_(_divisor(scale)).round_().clamp_(0, top)
 
-    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    scale, shift = (high - low) / top, low
-    mean = groups.mean(-1, keepdim=True)
-    centred = groups - mean
-    for _ in range(_REFITS):
-        codes = encode(scale, shift)
-        mean_code = codes.mean(-1, keepdim=True)
-        codes -= mean_code
-        spread = codes.square().sum(-1, keepdim=True)
-        scale = (codes.mul_(centred).sum(-1, keepdim=True) / _divisor(spread)).clamp_(min=0)
-        shift = mean - scale * mean_code
-    largest = torch.finfo(dtype).max
-    scale, shift = (factor.clamp(-largest, largest).to(dtype) for factor in (scale, shift))
-    return encode(scale.float(), shift.float()).to(torch.uint8), scale, shift
+    errors = [
+        torch.linalg.vector_norm(encode(scale, shift).mul_(scale).add_(shift).sub_(groups), dim=-1)
+        for scale, shift in zip(scales.split(1, -1), shifts.split(1, -1), strict=True)
+    ]
+    best = torch.stack(errors, -1).argmin(-1, keepdim=True)
+    scale, shift = scales.gather(-1, best), shifts.gather(-1, best)
+    return encode(scale, shift).to(torch.uint8), scale, shift
 
 
 def _factor_dtype(dense: Tensor, top: int, group_size: int) -> torch.dtype:
@@ -183,7 +187,7 @@ def _factor_dtype(dense: Tensor, top: int, group_size: int) -> torch.dtype:
     limits = torch.finfo(dense.dtype)
     for _, slab in _slabs(dense):
         (span,) = _per_group(lambda g: ((g.amax(-1) - g.amin(-1))[..., None],), slab, group_size)
-        if bool((((span > 0) & (span < limits.tiny * top)) | (span > limits.max)).any()):
+        if bool((((span > 0) & (span < limits.tiny * top)) | (span > limits.max / 2)).any()):
             return torch.float32
     return dense.dtype
 
