@@ -153,8 +153,9 @@ class Call {
       scratch = Tensor::empty({}, plan.scratch_bytes, aoti_torch_dtype_uint8(), device_);
       context.get()->scratch = scratch.mutable_data();
       context.get()->scratch_bytes = plan.scratch_bytes;
+    } else {
+      context.get()->kernel = plan.kernel;  // spares the core a second look at the other kernels
     }
-    context.get()->kernel = plan.kernel;  // spares the core a second look at the other kernels
     context.finish(bitroof_linear(context.get(), &weight_, &args_));
     return y;
   }
