@@ -1,0 +1,321 @@
+// Decoders: from codes in shared memory, as the checkpoint packs them, to tensor-core operands.
+//
+// They work on units of 32 weights of one row, which fill exactly `bits` words. Lane t of a quad
+// gets weights 8j + 2t and 8j + 2t + 1 in register j: the A operand's own order, so x needs no
+// shuffling. All four lanes read the whole unit, which shared memory broadcasts.
+//
+// A decoder is constructed after the wait for the previous kernel; then the whole block calls
+// prepare() and synchronizes. decode(read(row, index)) gives value / unit + offset; the two steps
+// are apart so that a kernel can read ahead.
+#pragma once
+
+#include "cuda/instances.h"
+#include "cuda/pairs.cuh"
+
+namespace bitroof::cuda {
+
+inline constexpr int kUnitWeights = 32;
+
+struct Unit {
+  uint32_t pairs[4];
+};
+
+// A row of codes in shared memory. A swizzled row's address already has its pattern in it.
+template <bool kSwizzled>
+struct SharedRow {
+  uint32_t address;
+
+  template <class Value>
+  BITROOF_DEVICE Value read(int offset) const {
+    return ptx::shared_at<Value>(kSwizzled ? address ^ offset : address + offset);
+  }
+};
+
+struct DecoderBase {
+  static constexpr bool kHasOffset = false;
+  float offset = 0;
+  float unit = 1;
+  float largest = 0;  // finite |value / unit|
+
+  BITROOF_DEVICE void prepare(const Weight& /*w*/, uint32_t /*table*/) {}
+};
+
+template <class T, Codes kCodes>
+struct Decoder;
+
+template <class T>
+struct Decoder<T, Codes::kInt4> : DecoderBase {
+  static constexpr bool kHasOffset = true;
+  uint32_t offset_pair;
+  uint32_t own_bytes = kept(0x40U + 0x11 * lane_in_quad());
+
+  BITROOF_DEVICE explicit Decoder(const Weight& w) {
+    // Codes go into the mantissa of the power of two whose bit 3 is worth 1. Flipping the sign bit
+    // of a signed code adds 8, so the offset is also the mask to flip.
+    offset = (kIsBf16<T> ? 16.0F : 128.0F) + (w.code_type == BITROOF_CODE_SIGNED ? 8.0F : 0.0F);
+    offset_pair = kept(Pairs<T>::both(offset));
+    largest = 15;
+  }
+
+  template <class Row>
+  BITROOF_DEVICE uint4 read(Row row, int index) const {
+    return row.template read<uint4>(16 * index);
+  }
+
+  BITROOF_DEVICE Unit decode(uint4 words) const {
+    const uint32_t low = ptx::permute(words.x, words.y, own_bytes);
+    const uint32_t high = ptx::permute(words.z, words.w, own_bytes);
+    return {pair(low, 0), pair(low, 1), pair(high, 0), pair(high, 1)};
+  }
+
+  // Eight neighbouring weights, for a kernel that can give each lane the matching inputs.
+  BITROOF_DEVICE Unit decode_word(uint32_t word) const {
+    return {pair(word, 0), pair(word, 1), pair(word, 2), pair(word, 3)};
+  }
+
+  BITROOF_DEVICE uint32_t pair(uint32_t word, int byte) const {
+    // byte · 0x8008 has the low nibble at bit 3 and the high one at bit 19.
+    const uint32_t factors = 0x8008U << 16 * (byte % 2);
+    const uint32_t spread = byte < 2 ? __dp2a_lo(factors, word, 0U) : __dp2a_hi(factors, word, 0U);
+    return ptx::mask_and_flip(spread, 0x00780078, offset_pair);
+  }
+};
+
+// Self::convert(low, high) picks this lane's two codes from eight.
+template <class Self>
+struct ByteDecoder : DecoderBase {
+  // Permutation selectors: `pattern` as lane 0 would write it.
+  static BITROOF_DEVICE uint32_t selector(uint32_t pattern) {
+    return kept(pattern + 0x2222 * lane_in_quad());
+  }
+
+  struct Bytes {
+    uint4 first, second;
+  };
+
+  template <class Row>
+  BITROOF_DEVICE Bytes read(Row row, int index) const {
+    return {row.template read<uint4>(32 * index), row.template read<uint4>(32 * index + 16)};
+  }
+
+  BITROOF_DEVICE Unit decode(const Bytes& bytes) const {
+    const auto& self = static_cast<const Self&>(*this);
+    const auto& [first, second] = bytes;
+    return {self.convert(first.x, first.y), self.convert(first.z, first.w),
+            self.convert(second.x, second.y), self.convert(second.z, second.w)};
+  }
+};
+
+template <class T>
+struct Decoder<T, Codes::kInt8> : ByteDecoder<Decoder<T, Codes::kInt8>> {
+  static constexpr bool kHasOffset = !kIsBf16<T>;
+  uint32_t doubled = this->selector(0x1100);
+
+  BITROOF_DEVICE explicit Decoder(const Weight& /*w*/) {
+    this->offset = kHasOffset ? 1024 + 128 : 0;
+    this->largest = 128;
+  }
+
+  BITROOF_DEVICE uint32_t convert(uint32_t low, uint32_t high) const {
+    const uint32_t codes = ptx::permute(low, high, doubled);
+    if constexpr (kIsBf16<T>) {
+      // Seven mantissa bits hold 128 + the low seven; the sign bit turns another 128 into 256.
+      return Pairs<T>::subtract(ptx::mask_and_flip(codes, 0x007F007F, 0x43004300),
+                                ptx::mask_and_flip(codes, 0x00800080, 0x43004300));
+    } else {
+      return ptx::mask_and_flip(codes, 0x00FF00FF, 0x64806480);
+    }
+  }
+};
+
+template <class T>
+struct Decoder<T, Codes::kE4m3> : ByteDecoder<Decoder<T, Codes::kE4m3>> {
+  static constexpr bool kInHardware = ptx::kConvertsFp8 && !kIsBf16<T>;
+  uint32_t own_bytes = this->selector(kInHardware ? 0x0010 : 0x9180);
+
+  BITROOF_DEVICE explicit Decoder(const Weight& /*w*/) { this->largest = 448; }
+
+  BITROOF_DEVICE uint32_t convert(uint32_t low, uint32_t high) const {
+    using P = Pairs<T>;
+    const uint32_t codes = ptx::permute(low, high, own_bytes);
+    if constexpr (kInHardware) {
+      return ptx::e4m3_pair_to_f16(static_cast<uint16_t>(codes));
+    } else {
+      // The sign-extended code, moved under T's exponent, is its value times a power of two.
+      const uint32_t fields = kIsBf16<T> ? codes << 4 & 0x87F087F0 : codes << 7 & 0xBF80BF80;
+      const uint32_t values = P::multiply(fields, kIsBf16<T> ? 0x7B807B80 : 0x5C005C00);
+      // The NaN code has come out as 480. This product overflows for it alone, and inf · 0 is NaN.
+      const uint32_t probe = P::multiply(values, kIsBf16<T> ? 0x7B0C7B0C : 0x58605860);
+      return P::multiply_add(probe, 0, values);
+    }
+  }
+};
+
+template <class T>
+struct Decoder<T, Codes::kE5m2> : ByteDecoder<Decoder<T, Codes::kE5m2>> {
+  uint32_t doubled = this->selector(0x1100);
+
+  BITROOF_DEVICE explicit Decoder(const Weight& /*w*/) { this->largest = 57344; }
+
+  BITROOF_DEVICE uint32_t convert(uint32_t low, uint32_t high) const {
+    const uint32_t halves = ptx::permute(low, high, doubled) & 0xFF00FF00;
+    if constexpr (kIsBf16<T>) {
+      const float2 values = __half22float2(bit_cast<__half2>(halves));
+      return ptx::permute(bit_cast<uint32_t>(values.x), bit_cast<uint32_t>(values.y), 0x7632);
+    } else {
+      return halves;
+    }
+  }
+};
+
+BITROOF_DEVICE float finite_magnitude(float value) { return isinf(value) ? 0.0F : fabsf(value); }
+
+// The largest finite |value| of any code. The whole warp calls it.
+BITROOF_DEVICE float largest_code_value(const Weight& w) {
+  float largest = 0;
+  for (int code = lane_index(); code < 1 << w.bits; code += kWarpSize) {
+    largest = fmaxf(largest, finite_magnitude(code_value(w, code)));
+  }
+  return max_over_lanes<kWarpSize>(largest);
+}
+
+// A table of 32-bit entries with one copy in each bank, so that lookups never conflict.
+struct LookupDecoder : DecoderBase {
+  static constexpr int kEntryBytes = 4 * kWarpSize;
+  uint32_t own_copy = 0;
+
+  // Integers and FP8 are exact as they are. A table is scaled to fit f16's range, with its largest
+  // value on a power of two, which leaves a table of two opposite values exact.
+  BITROOF_DEVICE void choose_unit(const Weight& w, float largest_value) {
+    constexpr float kTableTop = 256;
+    const bool rescale = w.code_type == BITROOF_CODE_TABLE && largest_value > 0x1p-100F;
+    unit = rescale ? largest_value / kTableTop : 1.0F;
+    largest = rescale ? kTableTop : largest_value;
+  }
+
+  template <class EntryOf>
+  BITROOF_DEVICE void fill(uint32_t table, int entries, EntryOf entry_of) {
+    constexpr int kPiecesPerEntry = kEntryBytes / 16;
+    own_copy = kept(table + 4 * lane_index());
+    for (int piece = threadIdx.x; piece < entries * kPiecesPerEntry; piece += blockDim.x) {
+      const uint32_t entry = entry_of(piece / kPiecesPerEntry);
+      ptx::shared_at<uint4>(table + 16 * piece) = {entry, entry, entry, entry};
+    }
+  }
+};
+
+// Each entry holds two weights, so a pair costs one address and one load.
+template <class T, int kBits>
+struct PairLookupDecoder : LookupDecoder {
+  static constexpr int kValues = 1 << kBits;
+  int own_bits = kept(2 * kBits * lane_in_quad());
+  uint32_t own_entry = 0;  // loaded early, so that its latency overlaps the first copies
+
+  BITROOF_DEVICE explicit PairLookupDecoder(const Weight& w) {
+    if (w.code_type != BITROOF_CODE_TABLE) return;
+    own_entry = load_raw(w.table.data, w.table.dtype, lane_index() % kValues * w.table.stride);
+  }
+
+  BITROOF_DEVICE void prepare(const Weight& w, uint32_t table) {
+    float value = w.code_type == BITROOF_CODE_TABLE ? to_wide_float(w.table.dtype, own_entry)
+                                                    : integer_value(w, lane_index() % kValues);
+    choose_unit(w, max_over_lanes<kValues>(fabsf(value)));
+    value = __fdividef(value, unit);
+    fill(table, kValues * kValues, [&](int codes) {
+      return Pairs<T>::make(__shfl_sync(kAllLanes, value, codes % kValues),
+                            __shfl_sync(kAllLanes, value, codes / kValues));
+    });
+  }
+
+  struct Words {
+    uint32_t words[kBits];
+  };
+
+  template <class Row>
+  BITROOF_DEVICE Words read(Row row, int index) const {
+    Words codes;
+    if constexpr (kBits == 3) {
+#pragma unroll
+      for (int i = 0; i < kBits; ++i) {
+        // Whole 16-byte pieces, which neighbouring units share, take fewer loads than words.
+        const int word = kBits * index + i;
+        const auto piece = row.template read<uint4>(word / 4 * 16);
+        const uint32_t parts[4] = {piece.x, piece.y, piece.z, piece.w};
+        codes.words[i] = parts[word % 4];
+      }
+    } else {
+      using Vector = std::conditional_t<kBits == 4, uint4, uint2>;
+      codes = bit_cast<Words>(row.template read<Vector>(4 * kBits * index));
+    }
+    return codes;
+  }
+
+  BITROOF_DEVICE Unit decode(Words codes) const {
+    auto& words = codes.words;
+    // Bring this lane's pair j to byte kBits · j. At 4 bits, the dot product can pick it instead.
+    if constexpr (kBits < 4) {
+#pragma unroll
+      for (int i = 0; i < kBits; ++i) {
+        words[i] = __funnelshift_r(words[i], words[i + 1 < kBits ? i + 1 : i], own_bits) &
+                   (kValues * kValues - 1) * 0x01010101U;
+      }
+    }
+    Unit out;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const uint32_t pick = uint32_t{kEntryBytes} << (kBits == 4 ? own_bits : kBits * j % 4 * 8);
+      out.pairs[j] = ptx::shared_at<uint32_t>(__dp4a(words[kBits * j / 4], pick, own_copy));
+    }
+    return out;
+  }
+};
+
+template <class T>
+struct Decoder<T, Codes::kLookup2> : PairLookupDecoder<T, 2> {
+  using PairLookupDecoder<T, 2>::PairLookupDecoder;
+};
+
+template <class T>
+struct Decoder<T, Codes::kLookup3> : PairLookupDecoder<T, 3> {
+  using PairLookupDecoder<T, 3>::PairLookupDecoder;
+};
+
+template <class T>
+struct Decoder<T, Codes::kLookup4> : PairLookupDecoder<T, 4> {
+  using PairLookupDecoder<T, 4>::PairLookupDecoder;
+};
+
+// One lookup a weight, with the width a run-time value. Reads up to a word past the unit.
+template <class T>
+struct Decoder<T, Codes::kLookupAnyWidth> : LookupDecoder {
+  int bits;
+
+  BITROOF_DEVICE explicit Decoder(const Weight& w) : bits(w.bits) {}
+
+  BITROOF_DEVICE void prepare(const Weight& w, uint32_t table) {
+    choose_unit(w, largest_code_value(w));
+    fill(table, 1 << bits, [&](int code) { return Pairs<T>::both(code_value(w, code) / unit); });
+  }
+
+  // Each register begins with a pair's two codes.
+  BITROOF_DEVICE Unit read(SharedRow<false> row, int index) const {
+    Unit codes;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const int bit = (8 * j + 2 * lane_in_quad()) * bits;
+      const int word = 4 * (index * bits + bit / 32);
+      codes.pairs[j] = __funnelshift_r(row.read<uint32_t>(word), row.read<uint32_t>(word + 4), bit);
+    }
+    return codes;
+  }
+
+  BITROOF_DEVICE Unit decode(Unit codes) const {
+    const auto look_up = [&](uint32_t code) {
+      return ptx::shared_at<uint32_t>((code & ((1U << bits) - 1)) * kEntryBytes + own_copy);
+    };
+    for (uint32_t& pair : codes.pairs) pair = ptx::permute(look_up(pair), look_up(pair >> bits), 0x5410);
+    return codes;
+  }
+};
+
+}  // namespace bitroof::cuda
