@@ -1,5 +1,5 @@
 # Each file in isa/ names its own instruction set, and is empty on other processors.
-set(isa_sources isa/portable.cpp isa/avx2.cpp)
+set(isa_sources isa/portable.cpp isa/avx2.cpp isa/avx512.cpp isa/avx512_bf16.cpp isa/neon.cpp)
 target_sources(bitroof_core PRIVATE backend.cpp codes.cpp features.cpp schedule.cpp ${isa_sources})
 
 # The kernels say where they want a fused multiply-add; dequantize must round twice.

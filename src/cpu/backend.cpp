@@ -19,7 +19,10 @@ Status describe(const Context& context, Device& device) {
 
 const Isa& widest_isa([[maybe_unused]] const Device& device) {
 #if defined(BITROOF_X86)
+  if ((device.cpu_features & kAvx512) != 0) return kAvx512Isa;
   if ((device.cpu_features & kAvx2) != 0) return kAvx2Isa;
+#elif defined(BITROOF_ARM)
+  if ((device.cpu_features & kNeon) != 0) return kNeonIsa;
 #endif
   return kPortableIsa;
 }
@@ -55,6 +58,14 @@ constexpr std::array kKernels{
     row<kAvx2Isa, schedule_general, &Isa::general>("cpu_general_avx2"),
     row<kAvx2Isa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_avx2"),
     row<kAvx2Isa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_avx2"),
+    row<kAvx512Isa, schedule_general, &Isa::general>("cpu_general_avx512"),
+    row<kAvx512Isa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_avx512"),
+    row<kAvx512Isa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_avx512"),
+    row<kAvx512Bf16Isa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_avx512_bf16"),
+#elif defined(BITROOF_ARM)
+    row<kNeonIsa, schedule_general, &Isa::general>("cpu_general_neon"),
+    row<kNeonIsa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_neon"),
+    row<kNeonIsa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_neon"),
 #endif
 };
 

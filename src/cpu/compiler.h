@@ -5,7 +5,16 @@
 
 #if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
 #define BITROOF_X86
+#if defined(__GNUC__) && !defined(__clang__)
+// GCC 12 warns about the undefined vectors inside its own AVX-512 intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #include <immintrin.h>
+#pragma GCC diagnostic pop
+#else
+#include <immintrin.h>
+#endif
 #if defined(_MSC_VER)
 #include <intrin.h>
 #else
@@ -45,6 +54,26 @@
 #endif
 
 namespace bitroof::cpu {
+
+// Four floats with arithmetic, which GCC and Clang map to whatever vectors the processor has.
+#if defined(__GNUC__) || defined(__clang__)
+using Quad = float __attribute__((vector_size(16)));
+#else
+struct Quad {
+  float lanes[4];
+
+  float operator[](int i) const { return lanes[i]; }
+  friend Quad operator+(Quad a, Quad b) {
+    return {a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]};
+  }
+  friend Quad operator-(Quad a, Quad b) {
+    return {a[0] - b[0], a[1] - b[1], a[2] - b[2], a[3] - b[3]};
+  }
+  friend Quad operator*(Quad a, Quad b) {
+    return {a[0] * b[0], a[1] * b[1], a[2] * b[2], a[3] * b[3]};
+  }
+};
+#endif
 
 // A hint that never faults, so the address may lie outside the buffer.
 BITROOF_INLINE void prefetch([[maybe_unused]] const void* base, [[maybe_unused]] int64_t offset) {

@@ -60,10 +60,8 @@ std::optional<Schedule> schedule_few_rows(const Isa& isa, const Problem& problem
                                           const Device& device, int64_t scratch_limit) {
   using Layout = FewRowsLayout;
   const Weight& w = problem.w;
-  const CodecKind kind = codec_kind(w);
-  if (!runs_on(isa, device) || problem.x.rows > Layout::kMostRows ||
-      kind == CodecKind::kWideInteger || kind == CodecKind::kWideTable ||
-      w.row_stride_bits % 8 != 0 || (is_grouped(w) && w.scale.group_cols % kBlock != 0)) {
+  if (!runs_on(isa, device) || problem.x.rows > Layout::kMostRows || w.row_stride_bits % 8 != 0 ||
+      (is_grouped(w) && w.scale.group_cols % kBlock != 0)) {
     return std::nullopt;
   }
   const Layout layout(w, problem.x.rows, isa.lanes);

@@ -5,45 +5,56 @@
 
 namespace bitroof::cpu::BITROOF_ISA {
 
+// What each lane of a decoded vector is still to be multiplied by: a power of two.
+using Gains = std::array<float, kLanes>;
+
+constexpr Gains uniform_gains(float gain) {
+  Gains gains{};
+  gains.fill(gain);
+  return gains;
+}
+
 struct CodecDefaults {
   static constexpr Order kOrder = kNaturalOrder;
-  static constexpr float kGain = 1;         // decoded values are still to be multiplied by this
+  static constexpr Gains kGains = uniform_gains(1);
   static constexpr int64_t kOverreach = 0;  // bytes read past the block
 };
 
 template <CodecKind kKind>
 struct ByteCodec : CodecDefaults {
-  static constexpr int kBits = 8;
-  static constexpr float kGain = kKind == CodecKind::kE4m3 ? 256 : 1;
+  static constexpr Gains kGains = uniform_gains(kKind == CodecKind::kE4m3 ? 256 : 1);
 
   explicit ByteCodec(const CodeTable& /*table*/) {}
+
+  static constexpr int64_t block_bytes() { return kBlock; }
 
   BITROOF_INLINE Block decode(const uint8_t* codes) const {
     if constexpr (kKind == CodecKind::kE4m3) return decode_e4m3(codes);
     if constexpr (kKind == CodecKind::kE5m2) return decode_e5m2(codes);
-    Block block;
-    BITROOF_UNROLL
-    for (int64_t v = 0; v < kBlockVectors; ++v) {
-      const uint8_t* bytes = codes + v * kLanes;
-      block[v] = kKind == CodecKind::kInt8 ? load_i8(bytes) : load_u8(bytes);
-    }
-    return block;
+    return decode_bytes<kKind == CodecKind::kInt8>(codes);
   }
 };
 
 template <int kWidth, bool kExactInBf16 = false>
 struct TableCodec : CodecDefaults, SmallTable<kWidth, kExactInBf16> {
-  static constexpr int kBits = kWidth;
   static constexpr Order kOrder = SmallTable<kWidth, kExactInBf16>::kOrder;
 
   explicit TableCodec(const CodeTable& table) : SmallTable<kWidth, kExactInBf16>(table) {}
+
+  static constexpr int64_t block_bytes() { return kBlock / 8 * kWidth; }
 };
 
 template <bool kLookUp>
-struct WideCodec : CodecDefaults, WideCodes<kLookUp> {
+class WideCodec : public CodecDefaults, public WideCodes<kLookUp> {
+ public:
   static constexpr int64_t kOverreach = 16;
 
-  explicit WideCodec(const CodeTable& table) : WideCodes<kLookUp>(table) {}
+  explicit WideCodec(const CodeTable& table) : WideCodes<kLookUp>(table), bits_(table.bits) {}
+
+  int64_t block_bytes() const { return kBlock / 8 * bits_; }
+
+ private:
+  int64_t bits_;
 };
 
 // Calls visit(std::type_identity<Codec>).
@@ -68,32 +79,41 @@ void with_codec(CodecKind kind, const Visitor& visit) {
 enum class Into : uint8_t { kSlots, kColumns };
 
 // Permutes whole half blocks between the order of W's columns and that of the codec's slots.
-template <Into kInto>
-void reorder(CodecKind kind, float* values, int64_t count) {
-  with_codec(kind, [&]<class Codec>(std::type_identity<Codec>) {
-    if constexpr (Codec::kOrder != kNaturalOrder) {
-      for (float* half = values; half < values + count; half += kHalfBlock) {
-        std::array<float, kHalfBlock> old;
-        BITROOF_UNROLL
-        for (int i = 0; i < kHalfBlock; ++i) old[i] = half[i];
-        BITROOF_UNROLL
-        for (int i = 0; i < kHalfBlock; ++i) {
-          if constexpr (kInto == Into::kSlots) {
-            half[i] = old[Codec::kOrder[i]];
-          } else {
-            half[Codec::kOrder[i]] = old[i];
-          }
+template <class Codec, Into kInto>
+void reorder(float* values, int64_t count) {
+  if constexpr (Codec::kOrder != kNaturalOrder) {
+    for (float* half = values; half < values + count; half += kHalfBlock) {
+      std::array<float, kHalfBlock> old;
+      BITROOF_UNROLL
+      for (int i = 0; i < kHalfBlock; ++i) old[i] = half[i];
+      BITROOF_UNROLL
+      for (int i = 0; i < kHalfBlock; ++i) {
+        if constexpr (kInto == Into::kSlots) {
+          half[i] = old[Codec::kOrder[i]];
+        } else {
+          half[Codec::kOrder[i]] = old[i];
         }
       }
     }
-  });
+  }
 }
 
-// x[m, k .. k + count) in the codec's order, padded with zeros to whole blocks.
-inline BITROOF_NOINLINE void load_slots(const Matrix& x, CodecKind kind, int64_t m, int64_t k,
-                                        int64_t count, float* out) {
+template <Into kInto>
+void reorder(CodecKind kind, float* values, int64_t count) {
+  with_codec(kind,
+             [&]<class Codec>(std::type_identity<Codec>) { reorder<Codec, kInto>(values, count); });
+}
+
+// x[m, k .. k + count), padded with zeros to whole blocks.
+inline void load_blocks(const Matrix& x, int64_t m, int64_t k, int64_t count, float* out) {
   load_floats(x, m, k, count, out);
   std::fill(out + count, out + round_up(count, kBlock), 0.0F);
+}
+
+// The same, in the codec's order.
+inline BITROOF_NOINLINE void load_slots(const Matrix& x, CodecKind kind, int64_t m, int64_t k,
+                                        int64_t count, float* out) {
+  load_blocks(x, m, k, count, out);
   reorder<Into::kSlots>(kind, out, count);
 }
 

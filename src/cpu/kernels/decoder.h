@@ -38,7 +38,7 @@ class Decoder {
   // The values of the codes, unscaled, in slot order.
   template <class Operands>
   void values(const Patch& patch, float* out, int64_t pitch) {
-    decode<Operands>(patch, false, out, pitch);
+    decode<Operands>(patch, {}, out, pitch);
   }
 
   // The weights, in slot order. Scales are read ahead for later patches, up to column `k_end`.
@@ -55,7 +55,14 @@ class Decoder {
       }
     }
     hold_affines(patch, k_end);
-    decode<Operands>(patch, true, out, pitch);
+    const Runs runs = runs_of(patch);
+    decode<Operands>(patch, runs, out, pitch);
+    // Half a block of padding took its scale from beyond the row.
+    const int64_t halves = ceil_div(patch.count, kHalfBlock);
+    for (int64_t row = 0; runs.split != 0 && halves % 2 != 0 && row < patch.rows; ++row) {
+      std::fill_n(out + row * pitch + halves * kHalfBlock / Operands::kPack,
+                  kHalfBlock / Operands::kPack, 0.0F);
+    }
   }
 
   // The weights in column order, rounded just as weight_at() rounds them.
@@ -67,7 +74,7 @@ class Decoder {
       hold_affines({patch.n + row, 1, patch.k, patch.count}, w_.k);
       for (int64_t i = 0, group = patch.k / group_cols; i < patch.count; ++group) {
         const float scale = scales_[group - held_.group];
-        const float shift = has_shift(w_) ? shifts_[group - held_.group] : 0.0F;
+        const float shift = shifts_[group - held_.group];
         const int64_t end = std::min(patch.count, (group + 1) * group_cols - patch.k);
         for (; i + kLanes <= end; i += kLanes) {
           store_f32(out + i, load_f32(out + i) * splat(scale) + splat(shift));
@@ -90,64 +97,99 @@ class Decoder {
     held_ = {patch.n, patch.rows, group,
              std::min(ceil_div(k_end, group_cols) - group, kHeldGroups / patch.rows)};
     load_affines(w_, held_, scales_.data(), shifts_.data());
+    const int64_t held = held_.rows * held_.groups;
+    if (!has_shift(w_)) std::fill_n(shifts_.data(), held, 0.0F);
+    scales_[held] = shifts_[held] = 0;
+  }
+
+  // The blocks of a row that share their scales are a run.
+  struct Runs {
+    const float* scales = nullptr;  // of the first run of the first row; null for none
+    const float* shifts = nullptr;  // the same
+    int64_t row_step = 0;
+    int64_t first_blocks = 0;
+    int64_t blocks = 0;
+    int64_t split = 0;  // 1 if each half of a block has its own scale
+  };
+
+  Runs runs_of(const Patch& patch) const {
+    const int64_t group_cols = w_.scale.group_cols;
+    const int64_t first = patch.k / group_cols - held_.group;
+    const int64_t blocks = ceil_div(group_cols, kBlock);
+    return {.scales = &scales_[first],
+            .shifts = &shifts_[first],
+            .row_step = held_.groups,
+            .first_blocks = blocks - patch.k / kBlock % blocks,
+            .blocks = blocks,
+            .split = group_cols == kHalfBlock && is_grouped(w_) ? 1 : 0};
   }
 
   template <class Operands>
-  void decode(const Patch& patch, bool scaled, float* out, int64_t pitch) {
+  void decode(const Patch& patch, const Runs& runs, float* out, int64_t pitch) {
     with_codec(table_.kind, [&]<class Codec>(std::type_identity<Codec>) {
-      decode_with<Codec, Operands>(patch, scaled, out, pitch);
+      decode_with<Codec, Operands>(patch, runs, out, pitch);
     });
   }
 
+  // The codes of one row: in place, unless a codec could not read them there.
+  BITROOF_INLINE const uint8_t* row_codes(const Patch& patch, int64_t row, int64_t reach) {
+    const auto bit =
+        static_cast<uint64_t>((patch.n + row) * w_.row_stride_bits + patch.k * w_.bits);
+    const auto byte = static_cast<int64_t>(bit / 8);
+    if (bit % 8 == 0 && patch.count % kBlock == 0 && byte + reach <= w_.code_bytes) [[likely]] {
+      return static_cast<const uint8_t*>(w_.codes) + byte;
+    }
+    copy_codes(w_, patch.n + row, patch.k, patch.count, copied_.data(), reach);
+    return copied_.data();
+  }
+
   template <class Codec, class Operands>
-  BITROOF_NOINLINE void decode_with(Patch patch, bool scaled, float* out, int64_t pitch) {
+  BITROOF_NOINLINE void decode_with(Patch patch, Runs runs, float* out, int64_t pitch) {
+    constexpr int64_t kBlockWords = kBlock / Operands::kPack;
     const Codec codec(table_);
     const int64_t blocks = ceil_div(patch.count, kBlock);
-    const int64_t block_bytes = kBlock / 8 * w_.bits;
-    const int64_t reach = blocks * block_bytes + Codec::kOverreach;
+    const int64_t block_bytes = codec.block_bytes();
     const int64_t ahead = kMostRows * w_.row_stride_bits / 8;
-    const bool shifted = scaled && has_shift(w_);
-    // A run is the blocks that share their scales: one for both halves, or one for each.
-    const int64_t group_cols = w_.scale.group_cols;
-    const bool grouped = scaled && is_grouped(w_);
-    const int64_t split = grouped && group_cols == kHalfBlock ? 1 : 0;
-    const int64_t run_blocks = grouped ? ceil_div(group_cols, kBlock) : blocks;
-    const int64_t first_run_blocks = run_blocks - (grouped ? patch.k / kBlock % run_blocks : 0);
-    const int64_t first_group = grouped ? patch.k / group_cols - held_.group : 0;
+    constexpr bool kHasGain = Codec::kGains != CodecDefaults::kGains;
+    const Floats gain = load_f32(Codec::kGains.data());
 
-    for (int64_t row = 0; row < patch.rows; ++row) {
-      const int64_t bit = (patch.n + row) * w_.row_stride_bits + patch.k * w_.bits;
-      const uint8_t* codes = static_cast<const uint8_t*>(w_.codes) + bit / 8;
-      for (int64_t line = 0; line < reach; line += 64) prefetch(codes, ahead + line);
-      if (bit % 8 != 0 || patch.count % kBlock != 0 || bit / 8 + reach > w_.code_bytes) {
-        copy_codes(w_, patch.n + row, patch.k, patch.count, copied_.data(), reach);
-        codes = copied_.data();
+    for (int64_t row = 0; row < patch.rows; ++row, out += pitch) {
+      const uint8_t* codes = row_codes(patch, row, blocks * block_bytes + Codec::kOverreach);
+      float* words = out;
+      const float* end = out + blocks * kBlockWords;
+      if (runs.scales == nullptr) {
+        for (; words < end; words += kBlockWords, codes += block_bytes) {
+          prefetch(codes, ahead);
+          Block block = codec.decode(codes);
+          BITROOF_UNROLL
+          for (int v = 0; kHasGain && v < kBlockVectors; ++v) block[v] = block[v] * gain;
+          Operands::store(words, block);
+        }
+        continue;
       }
-      float* words = out + row * pitch;
-      int64_t group = row * held_.groups + first_group;
-      const int64_t last_group = (row + 1) * held_.groups - 1;
-      for (int64_t block = 0, end = first_run_blocks; block < blocks; end += run_blocks) {
-        const std::array<int64_t, 2> groups{group, std::min(group + split, last_group)};
+      int64_t group = row * runs.row_step;
+      for (int64_t run_blocks = runs.first_blocks; words < end; run_blocks = runs.blocks) {
         std::array<Floats, 2> scale;
         std::array<Floats, 2> shift;
         BITROOF_UNROLL
         for (int half = 0; half < 2; ++half) {
-          scale[half] = splat((scaled ? scales_[groups[half]] : 1.0F) * Codec::kGain);
-          // Only -0 leaves the sign of a zero as it was.
-          shift[half] = splat(shifted ? shifts_[groups[half]] : -0.0F);
+          scale[half] = splat(runs.scales[group + half * runs.split]);
+          if constexpr (kHasGain) scale[half] = scale[half] * gain;
+          shift[half] = splat(runs.shifts[group + half * runs.split]);
         }
-        group += 1 + split;
-        for (const int64_t stop = std::min(end, blocks); block < stop; ++block) {
-          Block decoded = codec.decode(codes);
+        group += 1 + runs.split;
+        do {
+          prefetch(codes, ahead);
+          Block block = codec.decode(codes);
           BITROOF_UNROLL
           for (int v = 0; v < kBlockVectors; ++v) {
             const int half = 2 * v / kBlockVectors;
-            decoded[v] = mul_add(decoded[v], scale[half], shift[half]);
+            block[v] = mul_add(block[v], scale[half], shift[half]);
           }
-          Operands::store(words, decoded);
+          Operands::store(words, block);
           codes += block_bytes;
-          words += kBlock / Operands::kPack;
-        }
+          words += kBlockWords;
+        } while (--run_blocks > 0 && words < end);
       }
     }
   }
@@ -155,8 +197,8 @@ class Decoder {
   const Weight& w_;
   const CodeTable& table_;
   GroupRange held_;
-  Buffer<kHeldGroups> scales_;
-  Buffer<kHeldGroups> shifts_;
+  Buffer<kHeldGroups + 1> scales_;
+  Buffer<kHeldGroups + 1> shifts_;
   std::array<uint8_t, kMostCount + 16> copied_;
 };
 

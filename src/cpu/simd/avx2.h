@@ -72,12 +72,6 @@ BITROOF_INLINE Floats load_f16(const uint16_t* source) {
 BITROOF_INLINE Floats load_bf16(const uint16_t* source) {
   return as_floats(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_16_bytes(source)), 16));
 }
-BITROOF_INLINE Floats load_i8(const uint8_t* source) {
-  return {_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_8_bytes(source)))};
-}
-BITROOF_INLINE Floats load_u8(const uint8_t* source) {
-  return {_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(load_8_bytes(source)))};
-}
 
 BITROOF_INLINE void store_f32(float* out, Floats a) { _mm256_storeu_ps(out, a.raw); }
 BITROOF_INLINE void store_f16(uint16_t* out, Floats a) {
@@ -94,6 +88,18 @@ BITROOF_INLINE void store_bf16(uint16_t* out, Floats a) {
   _mm_storeu_si128(
       reinterpret_cast<__m128i*>(out),
       _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+}
+
+template <bool kSigned>
+BITROOF_INLINE Floats widen_bytes(const uint8_t* codes) {
+  const __m128i bytes = load_8_bytes(codes);
+  return {_mm256_cvtepi32_ps(kSigned ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes))};
+}
+
+template <bool kSigned>
+BITROOF_INLINE Block decode_bytes(const uint8_t* codes) {
+  return {widen_bytes<kSigned>(codes), widen_bytes<kSigned>(codes + 8),
+          widen_bytes<kSigned>(codes + 16), widen_bytes<kSigned>(codes + 24)};
 }
 
 // The conversion from f16 keeps subnormals even when the processor is told to flush them.
@@ -201,6 +207,29 @@ class SmallTable<4, kExactInBf16> {
 
  private:
   __m256i byte0_, byte1_, byte2_, byte3_;
+};
+
+// Unsigned 4-bit codes in two operations a vector, where a lookup takes two and a half on busier
+// ports: each lane masks its code where it lies, and leaves the shift to its gain.
+struct MaskedNibbles {
+  static constexpr Order kOrder{0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15};
+  static constexpr std::array<float, kLanes> kGains{1,       1,       0x1p-4F,  0x1p-4F,
+                                                    0x1p-8F, 0x1p-8F, 0x1p-12F, 0x1p-12F};
+  static constexpr int64_t kOverreach = 2;
+
+  explicit MaskedNibbles(const CodeTable& /*table*/) {}
+
+  static constexpr int64_t block_bytes() { return kBlock / 2; }
+
+  static BITROOF_INLINE Block decode(const uint8_t* codes) {
+    return {vector(codes), vector(codes + 2), vector(codes + 8), vector(codes + 10)};
+  }
+
+  static BITROOF_INLINE Floats vector(const uint8_t* codes) {
+    const __m256i masks = _mm256_setr_epi32(0xF, 0xF, 0xF0, 0xF0, 0xF00, 0xF00, 0xF000, 0xF000);
+    const __m256i words = _mm256_set1_epi64x(read_unaligned<int64_t>(codes));
+    return {_mm256_cvtepi32_ps(_mm256_and_si256(words, masks))};
+  }
 };
 
 template <bool kLookUp>

@@ -9,27 +9,21 @@ inline constexpr int kLanes = 4;
 inline constexpr int kRegisters = 16;
 
 struct Floats {
-  std::array<float, kLanes> lanes;
+  Quad lanes;
 };
 
 using Block = std::array<Floats, kBlock / kLanes>;
 
 template <class Lane>
 BITROOF_INLINE Floats from_lanes(const Lane& lane) {
-  return {{lane(0), lane(1), lane(2), lane(3)}};
+  return {Quad{lane(0), lane(1), lane(2), lane(3)}};
 }
 
-BITROOF_INLINE Floats splat(float value) { return {{value, value, value, value}}; }
+BITROOF_INLINE Floats splat(float value) { return {Quad{value, value, value, value}}; }
 
-BITROOF_INLINE Floats operator+(Floats a, Floats b) {
-  return from_lanes([&](int i) { return a.lanes[i] + b.lanes[i]; });
-}
-BITROOF_INLINE Floats operator-(Floats a, Floats b) {
-  return from_lanes([&](int i) { return a.lanes[i] - b.lanes[i]; });
-}
-BITROOF_INLINE Floats operator*(Floats a, Floats b) {
-  return from_lanes([&](int i) { return a.lanes[i] * b.lanes[i]; });
-}
+BITROOF_INLINE Floats operator+(Floats a, Floats b) { return {a.lanes + b.lanes}; }
+BITROOF_INLINE Floats operator-(Floats a, Floats b) { return {a.lanes - b.lanes}; }
+BITROOF_INLINE Floats operator*(Floats a, Floats b) { return {a.lanes * b.lanes}; }
 
 // a · b + c, rounded once or twice.
 BITROOF_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -53,7 +47,9 @@ BITROOF_INLINE void transpose(std::array<Floats, kLanes>& square) {
 
 // Loads and stores touch exactly kLanes elements, with any alignment.
 BITROOF_INLINE Floats load_f32(const float* source) {
-  return from_lanes([&](int i) { return source[i]; });
+  Floats a;
+  std::memcpy(&a, source, sizeof(a));
+  return a;
 }
 BITROOF_INLINE Floats load_f16(const uint16_t* source) {
   return from_lanes([&](int i) { return f16_to_float(source[i]); });
@@ -61,16 +57,8 @@ BITROOF_INLINE Floats load_f16(const uint16_t* source) {
 BITROOF_INLINE Floats load_bf16(const uint16_t* source) {
   return from_lanes([&](int i) { return bf16_to_float(source[i]); });
 }
-BITROOF_INLINE Floats load_i8(const uint8_t* source) {
-  return from_lanes([&](int i) { return static_cast<float>(static_cast<int8_t>(source[i])); });
-}
-BITROOF_INLINE Floats load_u8(const uint8_t* source) {
-  return from_lanes([&](int i) { return static_cast<float>(source[i]); });
-}
 
-BITROOF_INLINE void store_f32(float* out, Floats a) {
-  for (int i = 0; i < kLanes; ++i) out[i] = a.lanes[i];
-}
+BITROOF_INLINE void store_f32(float* out, Floats a) { std::memcpy(out, &a, sizeof(a)); }
 BITROOF_INLINE void store_f16(uint16_t* out, Floats a) {
   for (int i = 0; i < kLanes; ++i) out[i] = float_to_f16(a.lanes[i]);
 }
@@ -78,14 +66,21 @@ BITROOF_INLINE void store_bf16(uint16_t* out, Floats a) {
   for (int i = 0; i < kLanes; ++i) out[i] = float_to_bf16(a.lanes[i]);
 }
 
+// Inlining this much scalar code into every kernel would double the time to compile them.
 template <class Slot>
-BITROOF_INLINE Block from_slots(const Slot& slot) {
+BITROOF_NOINLINE Block from_slots(Slot slot) {
   Block block;
   BITROOF_UNROLL
   for (int v = 0; v < kBlock / kLanes; ++v) {
     block[v] = from_lanes([&](int i) { return slot(v * kLanes + i); });
   }
   return block;
+}
+
+template <bool kSigned>
+BITROOF_INLINE Block decode_bytes(const uint8_t* codes) {
+  using Code = std::conditional_t<kSigned, int8_t, uint8_t>;
+  return from_slots([=](int i) { return static_cast<float>(static_cast<Code>(codes[i])); });
 }
 
 template <float (*kToFloat)(uint8_t), int kDivisor>
@@ -103,11 +98,11 @@ const std::array<float, 256>& fp8_values() {
 // A block of FP8 codes. E4M3 comes out as 2^-8 of its value, which is what its bits mean in f16.
 BITROOF_INLINE Block decode_e4m3(const uint8_t* codes) {
   const auto& values = fp8_values<e4m3_to_float, 256>();
-  return from_slots([&](int i) { return values[codes[i]]; });
+  return from_slots([codes, &values](int i) { return values[codes[i]]; });
 }
 BITROOF_INLINE Block decode_e5m2(const uint8_t* codes) {
   const auto& values = fp8_values<e5m2_to_float, 1>();
-  return from_slots([&](int i) { return values[codes[i]]; });
+  return from_slots([codes, &values](int i) { return values[codes[i]]; });
 }
 
 // Looks up a block of codes of 1 to 4 bits, and reads only its bytes.
@@ -119,7 +114,7 @@ class SmallTable {
   explicit SmallTable(const CodeTable& table) : values_(table.values.data()) {}
 
   BITROOF_INLINE Block decode(const uint8_t* codes) const {
-    return from_slots([&](int i) {
+    return from_slots([this, codes](int i) {
       const int bit = i * kBits;
       const int window = codes[bit / 8] | codes[(bit + kBits - 1) / 8] << 8;
       return values_[window >> bit % 8 & 15];
@@ -130,6 +125,9 @@ class SmallTable {
   const float* values_;
 };
 
+// A codec for unsigned 4-bit codes that beats the table in the few-row kernel, or void.
+using MaskedNibbles = void;
+
 // Decodes a block of codes of 5 to 8 bits. It may read 16 bytes past the block.
 template <bool kLookUp>
 class WideCodes {
@@ -137,7 +135,7 @@ class WideCodes {
   explicit WideCodes(const CodeTable& table) : table_(&table) {}
 
   BITROOF_INLINE Block decode(const uint8_t* codes) const {
-    return from_slots([&](int i) {
+    return from_slots([this, codes](int i) {
       const int bit = i * table_->bits;
       const int window = codes[bit / 8] | codes[bit / 8 + 1] << 8;
       const int code = window >> bit % 8 & ((1 << table_->bits) - 1);
