@@ -62,4 +62,31 @@ class Guarded {
   uint8_t* data_;
 };
 
+// A huge range of addresses, of which only the pages touched take memory. Null if unavailable.
+class Sparse {
+ public:
+  explicit Sparse(int64_t bytes) : bytes_(bytes) {
+#if defined(BITROOF_GUARD_PAGES)
+    constexpr int kFlags = MAP_PRIVATE | MAP_ANON | MAP_NORESERVE;
+    void* pages = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, kFlags, -1, 0);
+    if (pages != MAP_FAILED) data_ = static_cast<uint8_t*>(pages);
+#endif
+  }
+
+  ~Sparse() {
+#if defined(BITROOF_GUARD_PAGES)
+    if (data_ != nullptr) munmap(data_, bytes_);
+#endif
+  }
+
+  Sparse(const Sparse&) = delete;
+  Sparse& operator=(const Sparse&) = delete;
+
+  uint8_t* data() const { return data_; }
+
+ private:
+  int64_t bytes_;
+  uint8_t* data_ = nullptr;
+};
+
 }  // namespace bitroof::test

@@ -204,6 +204,39 @@ TEST_P(Linear, SumsAVeryLongRowAccurately) {
   EXPECT_NEAR(y.at(0, 0), sum, sum * 0x1p-17 + rounding_error(y.matrix().dtype, sum));
 }
 
+TEST_P(Linear, ReachesRowsBeyond32BitOffsets) {
+  constexpr int64_t kFar = (int64_t{1} << 32) + 64;
+  const Sparse memory(2 * kFar + 256);
+  if (memory.data() == nullptr) GTEST_SKIP() << "no room to reserve 8 GiB of addresses";
+  Random random(3);
+  TestWeight w(2, 32, BITROOF_CODE_SIGNED, 8);
+  for (int64_t i = 0; i < 64; ++i) w.set_code(i / 32, i % 32, i);
+  const Array x(BITROOF_BF16, 2, 32);
+  const Array y(BITROOF_BF16, 2, 2);
+  x.randomize(random);
+  ASSERT_TRUE(run(w, x, y));
+
+  // The same call, with each operand's second row 4 GiB or more after its first.
+  uint8_t* codes = memory.data();
+  uint8_t* inputs = codes + 64;
+  uint8_t* outputs = codes + 128;
+  for (int64_t row = 0; row < 2; ++row) {
+    std::copy_n(w.packed->data() + 32 * row, 32, codes + row * kFar);
+    std::copy_n(static_cast<uint8_t*>(x.matrix().data) + 64 * row, 64, inputs + row * 2 * kFar);
+  }
+  bitroof_weight far = w.describe();
+  far.codes = codes;
+  far.code_bytes = kFar + 32;
+  far.row_stride_bits = 8 * kFar;
+  bitroof_linear_args args = linear_args(x, y);
+  args.x = {inputs, BITROOF_BF16, 2, 32, kFar, 1};
+  args.y = {outputs, BITROOF_BF16, 2, 2, kFar, 1};
+  ASSERT_TRUE(run(far, args, 1, BITROOF_DEFAULT_SCRATCH_LIMIT));
+  for (int64_t i = 0; i < 4; ++i) {
+    EXPECT_EQ(reinterpret_cast<uint16_t*>(outputs)[i / 2 * kFar + i % 2], y.bits(i / 2, i % 2));
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Kernels, Linear, testing::ValuesIn(cpu_kernel_names()),
                          [](const auto& row) { return row.param; });
 
