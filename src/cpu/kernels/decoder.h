@@ -1,0 +1,222 @@
+// Decodes rectangles of any weight into a buffer.
+#pragma once
+
+#include "cpu/kernels/affines.h"
+#include "cpu/kernels/codecs.h"
+
+namespace bitroof::cpu::BITROOF_ISA {
+
+// The number format that decoded weights and x are multiplied in, kPack values to a 32-bit word.
+struct F32Operands {
+  static constexpr int kPack = 1;
+
+  static BITROOF_INLINE void store(float* out, const Block& block) {
+    BITROOF_UNROLL
+    for (int64_t v = 0; v < kBlockVectors; ++v) store_f32(out + v * kLanes, block[v]);
+  }
+
+  static BITROOF_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+    return mul_add(a, b, sum);
+  }
+};
+
+// Rows [n, n + rows) and columns [k, k + count) of W. k is a multiple of kBlock.
+struct Patch {
+  int64_t n, rows, k, count;
+};
+
+class Decoder {
+ public:
+  static constexpr int64_t kMostRows = 24;
+  static constexpr int64_t kMostCount = 512;
+
+  Decoder(const Weight& w, const CodeTable& table) : w_(w), table_(table) {}
+
+  // Each method writes whole blocks to each row of `out`, with finite padding. Rows are `pitch`
+  // words apart.
+
+  // The values of the codes, unscaled, in slot order.
+  template <class Operands>
+  void values(const Patch& patch, float* out, int64_t pitch) {
+    decode<Operands>(patch, {}, out, pitch);
+  }
+
+  // The weights, in slot order. Scales are read ahead for later patches, up to column `k_end`.
+  // Packed operands need groups_fit_blocks().
+  template <class Operands>
+  void weights(const Patch& patch, int64_t k_end, float* out, int64_t pitch) {
+    if constexpr (Operands::kPack == 1) {
+      if (!groups_fit_blocks(w_)) {
+        exact_weights(patch, out, pitch);
+        for (int64_t row = 0; row < patch.rows; ++row) {
+          reorder<Into::kSlots>(table_.kind, out + row * pitch, patch.count);
+        }
+        return;
+      }
+    }
+    hold_affines(patch, k_end);
+    const Runs runs = runs_of(patch);
+    decode<Operands>(patch, runs, out, pitch);
+    // Half a block of padding took its scale from beyond the row.
+    const int64_t halves = ceil_div(patch.count, kHalfBlock);
+    for (int64_t row = 0; runs.split != 0 && halves % 2 != 0 && row < patch.rows; ++row) {
+      std::fill_n(out + row * pitch + halves * kHalfBlock / Operands::kPack,
+                  kHalfBlock / Operands::kPack, 0.0F);
+    }
+  }
+
+  // The weights in column order, rounded just as weight_at() rounds them.
+  BITROOF_NOINLINE void exact_weights(const Patch& patch, float* out, int64_t pitch) {
+    values<F32Operands>(patch, out, pitch);
+    const int64_t group_cols = w_.scale.group_cols;
+    for (int64_t row = 0; row < patch.rows; ++row, out += pitch) {
+      reorder<Into::kColumns>(table_.kind, out, patch.count);
+      hold_affines({patch.n + row, 1, patch.k, patch.count}, w_.k);
+      for (int64_t i = 0, group = patch.k / group_cols; i < patch.count; ++group) {
+        const float scale = scales_[group - held_.group];
+        const float shift = shifts_[group - held_.group];
+        const int64_t end = std::min(patch.count, (group + 1) * group_cols - patch.k);
+        for (; i + kLanes <= end; i += kLanes) {
+          store_f32(out + i, load_f32(out + i) * splat(scale) + splat(shift));
+        }
+        for (; i < end; ++i) out[i] = out[i] * scale + shift;
+      }
+    }
+  }
+
+ private:
+  static constexpr int64_t kHeldGroups = kMostRows * kMostCount / kHalfBlock;
+
+  void hold_affines(const Patch& patch, int64_t k_end) {
+    const int64_t group_cols = w_.scale.group_cols;
+    if (patch.n == held_.n && patch.rows == held_.rows && patch.k >= held_.group * group_cols &&
+        patch.k + patch.count <= (held_.group + held_.groups) * group_cols) {
+      return;
+    }
+    const int64_t group = patch.k / group_cols;
+    held_ = {patch.n, patch.rows, group,
+             std::min(ceil_div(k_end, group_cols) - group, kHeldGroups / patch.rows)};
+    load_affines(w_, held_, scales_.data(), shifts_.data());
+    const int64_t held = held_.rows * held_.groups;
+    if (!has_shift(w_)) std::fill_n(shifts_.data(), held, 0.0F);
+    scales_[held] = shifts_[held] = 0;
+  }
+
+  // The blocks of a row that share their scales are a run.
+  struct Runs {
+    const float* scales = nullptr;  // of the first run of the first row; null for none
+    const float* shifts = nullptr;  // the same
+    int64_t row_step = 0;
+    int64_t first_blocks = 0;
+    int64_t blocks = 0;
+    int64_t split = 0;  // 1 if each half of a block has its own scale
+  };
+
+  Runs runs_of(const Patch& patch) const {
+    const int64_t group_cols = w_.scale.group_cols;
+    const int64_t first = patch.k / group_cols - held_.group;
+    const int64_t blocks = ceil_div(group_cols, kBlock);
+    return {.scales = &scales_[first],
+            .shifts = &shifts_[first],
+            .row_step = held_.groups,
+            .first_blocks = blocks - patch.k / kBlock % blocks,
+            .blocks = blocks,
+            .split = group_cols == kHalfBlock && is_grouped(w_) ? 1 : 0};
+  }
+
+  template <class Operands>
+  void decode(const Patch& patch, const Runs& runs, float* out, int64_t pitch) {
+    with_codec(table_.kind, [&]<class Codec>(std::type_identity<Codec>) {
+      decode_with<Codec, Operands>(patch, runs, out, pitch);
+    });
+  }
+
+  // The codes of one row: in place, unless a codec could not read them there.
+  BITROOF_INLINE const uint8_t* row_codes(const Patch& patch, int64_t row, int64_t reach) {
+    const auto bit =
+        static_cast<uint64_t>((patch.n + row) * w_.row_stride_bits + patch.k * w_.bits);
+    const auto byte = static_cast<int64_t>(bit / 8);
+    if (bit % 8 == 0 && patch.count % kBlock == 0 && byte + reach <= w_.code_bytes) [[likely]] {
+      return static_cast<const uint8_t*>(w_.codes) + byte;
+    }
+    copy_codes(w_, patch.n + row, patch.k, patch.count, copied_.data(), reach);
+    return copied_.data();
+  }
+
+  template <class Codec, class Operands>
+  BITROOF_NOINLINE void decode_with(Patch patch, Runs runs, float* out, int64_t pitch) {
+    constexpr int64_t kBlockWords = kBlock / Operands::kPack;
+    const Codec codec(table_);
+    const int64_t blocks = ceil_div(patch.count, kBlock);
+    const int64_t block_bytes = codec.block_bytes();
+    const int64_t ahead = kMostRows * w_.row_stride_bits / 8;
+    constexpr bool kHasGain = Codec::kGains != CodecDefaults::kGains;
+    const Floats gain = load_f32(Codec::kGains.data());
+
+    for (int64_t row = 0; row < patch.rows; ++row, out += pitch) {
+      const uint8_t* codes = row_codes(patch, row, blocks * block_bytes + Codec::kOverreach);
+      float* words = out;
+      const float* end = out + blocks * kBlockWords;
+      if (runs.scales == nullptr) {
+        for (; words < end; words += kBlockWords, codes += block_bytes) {
+          prefetch(codes, ahead);
+          Block block = codec.decode(codes);
+          BITROOF_UNROLL
+          for (int v = 0; kHasGain && v < kBlockVectors; ++v) block[v] = block[v] * gain;
+          Operands::store(words, block);
+        }
+        continue;
+      }
+      int64_t group = row * runs.row_step;
+      for (int64_t run_blocks = runs.first_blocks; words < end; run_blocks = runs.blocks) {
+        std::array<Floats, 2> scale;
+        std::array<Floats, 2> shift;
+        BITROOF_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          scale[half] = splat(runs.scales[group + half * runs.split]);
+          if constexpr (kHasGain) scale[half] = scale[half] * gain;
+          shift[half] = splat(runs.shifts[group + half * runs.split]);
+        }
+        group += 1 + runs.split;
+        do {
+          prefetch(codes, ahead);
+          Block block = codec.decode(codes);
+          BITROOF_UNROLL
+          for (int v = 0; v < kBlockVectors; ++v) {
+            const int half = 2 * v / kBlockVectors;
+            block[v] = mul_add(block[v], scale[half], shift[half]);
+          }
+          Operands::store(words, block);
+          codes += block_bytes;
+          words += kBlockWords;
+        } while (--run_blocks > 0 && words < end);
+      }
+    }
+  }
+
+  const Weight& w_;
+  const CodeTable& table_;
+  GroupRange held_;
+  Buffer<kHeldGroups + 1> scales_;
+  Buffer<kHeldGroups + 1> shifts_;
+  std::array<uint8_t, kMostCount + 16> copied_;
+};
+
+inline void dequantize(const Weight& w, const Matrix& out, int workers, const Context& context) {
+  constexpr int64_t kTaskWeights = int64_t{1} << 15;
+  const CodeTable table(w);
+  const int64_t task_rows = ceil_div(kTaskWeights, w.k);
+  run_tasks(context, workers, ceil_div(w.n, task_rows), [&](int64_t task, int64_t /*worker*/) {
+    Decoder decoder(w, table);
+    Buffer<Decoder::kMostCount> weights;
+    for (int64_t n = task * task_rows; n < std::min(w.n, (task + 1) * task_rows); ++n) {
+      for (int64_t k = 0; k < w.k; k += Decoder::kMostCount) {
+        const int64_t count = std::min(Decoder::kMostCount, w.k - k);
+        decoder.exact_weights({n, 1, k, count}, weights.data(), 0);
+        store_floats(out, n, k, count, weights.data());
+      }
+    }
+  });
+}
+
+}  // namespace bitroof::cpu::BITROOF_ISA
