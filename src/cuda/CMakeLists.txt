@@ -3,7 +3,7 @@ set(cuda_options --compress-mode=size --diag-suppress=128,177)
 
 target_sources(bitroof_core PRIVATE
   backend.cpp device.cpp launch.cpp
-  dequantize.cu general.cu transform.cu
+  align.cu dequantize.cu general.cu transform.cu
   gemv_schedule.cpp gemv.cu
   few_rows_schedule.cpp few_rows_bf16.cu few_rows_f16.cu)
 target_compile_definitions(bitroof_core PRIVATE BITROOF_WITH_CUDA)
@@ -15,7 +15,7 @@ if(BITROOF_CUDA_ARCHITECTURES MATCHES "90a")
   set_target_properties(bitroof_wgmma PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_include_directories(bitroof_wgmma PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_compile_options(bitroof_wgmma PRIVATE ${cuda_options})
-  target_sources(bitroof_core PRIVATE wgmma_schedule.cpp)
+  target_sources(bitroof_core PRIVATE tensor_map.cpp wgmma_schedule.cpp)
   target_compile_definitions(bitroof_core PRIVATE BITROOF_WITH_WGMMA)
   target_link_libraries(bitroof_core PUBLIC bitroof_wgmma)
 endif()

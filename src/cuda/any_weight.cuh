@@ -23,6 +23,10 @@ BITROOF_DEVICE void fill_code_values(const Weight& w, float* code_values) {
 struct Window {
   uint32_t words[3];
   uint32_t skip;
+
+  [[nodiscard]] BITROOF_DEVICE uint2 bits() const {
+    return {__funnelshift_r(words[0], words[1], skip), __funnelshift_r(words[1], words[2], skip)};
+  }
 };
 
 // Byte by byte, with zeros outside the buffer. Out of line, as it is long and seldom needed.
@@ -89,8 +93,7 @@ class RowReader {
   // Weights k to k + 7 from their window, and zeros past the row's end. k never goes back.
   BITROOF_DEVICE Run decode(const Weight& w, const float* code_values, const Window& window, int k) {
     const auto row_length = static_cast<int>(w.k);
-    const uint32_t low = __funnelshift_r(window.words[0], window.words[1], window.skip);
-    const uint32_t high = __funnelshift_r(window.words[1], window.words[2], window.skip);
+    const auto [low, high] = window.bits();
     const uint32_t halves[2] = {low, __funnelshift_rc(low, high, 4 * w.bits)};
     Run run;
 #pragma unroll

@@ -4,8 +4,8 @@
 // gets weights 8j + 2t and 8j + 2t + 1 in register j: the A operand's own order, so x needs no
 // shuffling. All four lanes read the whole unit, which shared memory broadcasts.
 //
-// A decoder is constructed after the wait for the previous kernel; then the block's first `threads`
-// threads call prepare() and synchronize. decode(read(row, index)) gives value / unit + offset; the two steps
+// After the wait for the previous kernel, request() starts any loads; then the block's first
+// `threads` threads call prepare() and synchronize. decode(read(row, index)) gives value / unit + offset; the two steps
 // are apart so that a kernel can read ahead. pair_of(words, i) gives the same for pair i of codes
 // that a lane has to itself, which is cheaper if the kernel can give it the matching inputs.
 #pragma once
@@ -41,6 +41,7 @@ struct DecoderBase {
   float unit = 1;
   float largest = 0;  // finite |value / unit|
 
+  BITROOF_DEVICE void request(const Weight& /*w*/) {}
   BITROOF_DEVICE void prepare(const Weight& /*w*/, uint32_t /*table*/, int /*threads*/) {}
 };
 
@@ -212,7 +213,9 @@ struct PairLookupDecoder : LookupDecoder {
   int own_bits = kept(2 * kBits * lane_in_quad());
   uint32_t own_entry = 0;  // loaded early, so that its latency overlaps the first copies
 
-  BITROOF_DEVICE explicit PairLookupDecoder(const Weight& w) {
+  BITROOF_DEVICE explicit PairLookupDecoder(const Weight& /*w*/) {}
+
+  BITROOF_DEVICE void request(const Weight& w) {
     if (w.code_type != BITROOF_CODE_TABLE) return;
     own_entry = load_raw(w.table.data, w.table.dtype, lane_index() % kValues * w.table.stride);
   }

@@ -26,24 +26,29 @@ Status find_architecture(int ordinal, int capability, Device& device) {
 
 // Clusters cannot span processor groups, whose sizes differ even between cards of one model.
 Status count_clusters(Device& device) {
-  device.clusters[1] = device.processors;
+  for (size_t row = 0; row < device.clusters.size(); ++row) {
+    device.clusters[row][0] = static_cast<int>(row + 1) * device.processors;
+  }
   if (device.architecture < 90) return BITROOF_OK;
   const void* function = dequantize_entry().function;
   cudaLaunchAttribute attribute{};
   attribute.id = cudaLaunchAttributeClusterDimension;
   cudaLaunchConfig_t config{};
   config.blockDim = dim3(32);
-  config.dynamicSmemBytes = static_cast<size_t>(device.block_shared_bytes) * 3 / 4;
   config.attrs = &attribute;
   config.numAttrs = 1;
   BITROOF_TRY(check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                         static_cast<int>(config.dynamicSmemBytes)),
+                                         device.block_shared_bytes * 3 / 4),
                     "counting clusters"));
-  for (unsigned size = 2; size < device.clusters.size(); ++size) {
-    attribute.val.clusterDim = {size, 1, 1};
-    config.gridDim = dim3(size);
-    BITROOF_TRY(check(cudaOccupancyMaxActiveClusters(&device.clusters[size], function, &config),
-                      "counting clusters"));
+  for (size_t row = 0; row < device.clusters.size(); ++row) {
+    // Just too much for one more block.
+    config.dynamicSmemBytes = static_cast<size_t>(device.processor_shared_bytes) / (row + 2);
+    for (unsigned size = 2; size <= Device::kLargestCluster; ++size) {
+      attribute.val.clusterDim = {size, 1, 1};
+      config.gridDim = dim3(size);
+      BITROOF_TRY(check(cudaOccupancyMaxActiveClusters(&device.clusters[row][size - 1], function, &config),
+                        "counting clusters"));
+    }
   }
   return BITROOF_OK;
 }

@@ -24,7 +24,7 @@ struct Work {
   int rank;  // in the cluster
 };
 
-template <int kTileM, int kChunk>
+template <int kTileM>
 BITROOF_DEVICE Work find_work(const Problem& p, const Layout& layout) {
   const auto tile =
       tile_position<uint32_t>(blockIdx.x >> layout.split_log2, layout.m_tiles, layout.n_tiles, 32);
@@ -34,9 +34,8 @@ BITROOF_DEVICE Work find_work(const Problem& p, const Layout& layout) {
   work.first_n = layout.shares.first(tile.n);
   work.rows_m = static_cast<int>(min(p.x.rows - work.first_m, int64_t{kTileM}));
   work.rows_n = layout.shares.count(tile.n);
-  work.first_step = work.rank * layout.steps;
-  const int all_steps = ((static_cast<int>(p.w.k) - 1) / kChunk >> layout.k_warps_log2) + 1;
-  work.steps = min(layout.steps, all_steps - work.first_step);
+  work.first_step = work.rank * layout.steps >> layout.split_log2;
+  work.steps = ((work.rank + 1) * layout.steps >> layout.split_log2) - work.first_step;
   return work;
 }
 
@@ -235,12 +234,8 @@ class ChunkProduct {
 };
 
 BITROOF_DEVICE void wait_for_oldest_stage(int stages) {
-  static_assert(kMaxStages == 4);
-  ptx::wait_for_copies<2>();
-  if (stages == 4) return;
-  ptx::wait_for_copies<1>();
-  if (stages == 3) return;
-  ptx::wait_for_copies<0>();
+  ptx::wait_for_copies<kMaxStages - 2>();
+  if (stages < kMaxStages) ptx::wait_for_copies<0>();
 }
 
 // Gathers the partial sums. Each block of the cluster finishes an equal share of the tile's rows.
@@ -334,7 +329,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const uint32_t table = ptx::shared_address(shared_memory);
   const uint32_t ring = table + traits_of(kCodes).table_bytes;
   const Weight& w = p.w;
-  const Work work = find_work<kTileM, kChunk>(p, layout);
+  const Work work = find_work<kTileM>(p, layout);
   const int first_k = work.first_step * kChunk << layout.k_warps_log2;
   const int warp = warp_index();
   const int k_warp = warp & ((1 << layout.k_warps_log2) - 1);
@@ -371,9 +366,10 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   // Loads return in order, so the small ones must not queue behind the whole ring.
   fill_stage(ring);
   Decoder<T, kCodes> decoder(w);
+  decoder.request(w);
   if constexpr (kSpans > 0) factors.request_batch(w, layout);
-#pragma unroll 1
-  for (int step = 1; step < layout.stages - 1; ++step) fill_stage(ring + step * layout.stage_bytes);
+  static_assert(kMaxStages == 3);
+  if (layout.stages == kMaxStages) fill_stage(ring + layout.stage_bytes);
   decoder.prepare(w, table, kThreads);
 
   Sums<kTileM> sums;
@@ -381,12 +377,12 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   uint32_t stage = ring;
   uint32_t free_stage = last_stage;
 #pragma unroll 1
-  for (int step = 0; step < max(work.steps, 1); ++step) {
+  for (int step = 0; step < work.steps; ++step) {
     wait_for_oldest_stage(layout.stages);
     __syncthreads();
     fill_stage(free_stage);
     if (step == 0) finisher.request(p, layout);
-    if (first_row < work.rows_n && work.steps > 0) {
+    if (first_row < work.rows_n) {
     product.add(sums, decoder, stage, has_shift(w), [&](int span, Affine(&affines)[4]) {
       factors.get(w, layout, step * kSpans + span, decoder.unit, affines);
     });

@@ -10,7 +10,7 @@ inline constexpr int kWarps = 8;
 inline constexpr int kThreadsLog2 = 8;
 inline constexpr int kThreads = 1 << kThreadsLog2;
 inline constexpr int kWarpRows = 32;  // of W
-inline constexpr int kMaxStages = 4;
+inline constexpr int kMaxStages = 3;  // a deeper ring only delays its own first stage
 inline constexpr int kResidentBlocks = 2;  // on each processor
 
 // The columns that one warp takes from one stage: at most 64 bytes of each row.
@@ -29,7 +29,7 @@ struct Layout {
   RowShares shares;  // of W, among the tiles
   int k_warps_log2;  // warps side by side along K; the others are stacked along N
   int split_log2;    // blocks of a cluster, along K
-  int steps;         // stages of K that each block multiplies
+  int steps;         // stages of K in all; no fewer than the cluster has blocks
   int stages;        // in the ring
   int code_bytes;    // of one row in one stage
   int code_pitch, x_pitch;

@@ -1,78 +1,109 @@
 // Schedules and launches the few-row kernel.
-#include "cuda/few_rows.h"
-
-#include <algorithm>
 #include <bit>
 
+#include "cuda/cost.h"
+#include "cuda/few_rows.h"
 #include "cuda/kernels.h"
 
 namespace bitroof::cuda {
-int g_prefetch = 0;
-int g_early = 1;
 namespace few_rows {
-namespace {
 
-Layout make_layout(const Problem& p, const Instance& instance, const Schedule& schedule, const Device& device) {
+int64_t count_n_tiles(const Shape& shape, const Schedule& schedule, const Device& device) {
+  const int64_t tiles = ceil_div(shape.n, schedule.tile_n);
+  // Shorter tiles can give every processor the same number of blocks.
+  const int64_t round = device.clusters[0][static_cast<size_t>(schedule.split - 1)];
+  return shape.m <= schedule.tile_m && 2 * tiles > round ? std::min(round_up(tiles, round), shape.n) : tiles;
+}
+
+Layout make_layout(const Shape& shape, const Schedule& schedule, const Device& device) {
+  const Codes codes = shape.instance().codes;
   const auto tile_n = static_cast<int>(schedule.tile_n);
   const int k_warps = kWarps * kWarpRows / tile_n;
-  const int columns = k_warps * chunk_columns(instance.codes);
-  const auto rows_m = static_cast<int>(std::min(p.x.rows, schedule.tile_m));
+  const int columns = k_warps * chunk_columns(codes);
+  const auto rows_m = static_cast<int>(std::min(shape.m, schedule.tile_m));
   Layout layout{};
-  layout.m_tiles = static_cast<uint32_t>(ceil_div(p.x.rows, schedule.tile_m));
-  // Shorter tiles can give every processor the same number of blocks.
-  int64_t n_tiles = ceil_div(p.w.n, schedule.tile_n);
-  const int64_t round = device.clusters[static_cast<size_t>(schedule.split)];
-  if (layout.m_tiles == 1 && n_tiles > round / 2) n_tiles = std::min(round_up(n_tiles, round), p.w.n);
-  layout.n_tiles = static_cast<uint32_t>(n_tiles);
-  layout.shares = RowShares(p.w.n, n_tiles);
+  layout.m_tiles = static_cast<uint32_t>(ceil_div(shape.m, schedule.tile_m));
+  layout.n_tiles = static_cast<uint32_t>(count_n_tiles(shape, schedule, device));
+  layout.shares = RowShares(shape.n, layout.n_tiles);
   layout.k_warps_log2 = std::countr_zero(static_cast<unsigned>(k_warps));
   layout.split_log2 = std::countr_zero(static_cast<unsigned>(schedule.split));
-  layout.steps = ceil_div(static_cast<int>(p.w.k), columns * schedule.split);
+  layout.steps = ceil_div(static_cast<int>(shape.k), columns);
   layout.stages = schedule.stages;
-  layout.code_bytes = columns * p.w.bits / 8;
+  layout.code_bytes = columns * shape.bits / 8;
   // Odd multiples of 16 bytes put eight rows in different banks.
   layout.code_pitch = layout.code_bytes | 16;
-  layout.x_pitch = 2 * columns + (reads_whole_words(instance.codes) ? 64 : 16);
+  layout.x_pitch = 2 * columns + (reads_whole_words(codes) ? 64 : 16);
   layout.x_offset = tile_n * layout.code_pitch;
   layout.stage_bytes = layout.x_offset + rows_m * layout.x_pitch;
-  layout.sum_offset = traits_of(instance.codes).table_bytes +
-                      std::min(layout.stages, layout.steps) * layout.stage_bytes + 16;
+  layout.sum_offset = traits_of(codes).table_bytes +
+                      std::min(layout.stages, ceil_div(layout.steps, schedule.split)) * layout.stage_bytes + 16;
   layout.sum_pitch = 4 * (tile_n / schedule.split + 4);
   layout.shared_bytes = layout.sum_offset + k_warps * schedule.split * rows_m * layout.sum_pitch;
-  layout.factors = factor_layout(p.w);
   return layout;
 }
 
-}  // namespace
-}  // namespace few_rows
-
-std::optional<Schedule> schedule_few_rows(const Problem& p, const Device& device,
-                                          int64_t /*scratch_limit*/) {
-  const auto line = find_instance(p.w, p.x);
-  if (!line || (p.x.dtype == BITROOF_BF16 && device.architecture < 80)) return std::nullopt;
-  const Instance& instance = kInstances[static_cast<size_t>(*line)];
-  Schedule schedule;
-  schedule.tile_m = p.x.rows <= 8 ? 8 : 16;
-  schedule.tile_n = p.x.rows <= 4 ? 32 : 64;
-  schedule.stages = 4;
-  schedule.cost_us = p.x.rows <= 16 ? 1 : 3;
-  while (few_rows::make_layout(p, instance, schedule, device).shared_bytes > device.block_shared_bytes) {
-    --schedule.stages;
+std::optional<Schedule> estimate(const Shape& shape, const Device& device, int tile_n, int split) {
+  if (device.clusters[0][static_cast<size_t>(split - 1)] == 0) return std::nullopt;
+  Schedule schedule{.variant = shape.line, .tile_m = shape.m <= 8 ? 8 : 16, .tile_n = tile_n, .split = split, .stages = kMaxStages};
+  Layout layout = make_layout(shape, schedule, device);
+  if (layout.shared_bytes > device.block_shared_bytes) {
+    schedule.stages = 2;
+    layout = make_layout(shape, schedule, device);
   }
+  const int64_t tiles = ceil_div(shape.m, schedule.tile_m) * layout.n_tiles;
+  if (layout.shared_bytes > device.block_shared_bytes || layout.code_bytes % 16 != 0 || split > layout.steps ||
+      tiles * split > INT32_MAX) {
+    return std::nullopt;
+  }
+  const Instance& instance = shape.instance();
+  const CodeTraits traits = traits_of(instance.codes);
+  const Load load = load_of(device, tiles, split, layout.shared_bytes, kResidentBlocks);
+  const double chunk = chunk_columns(instance.codes);
+  const double spans = instance.span == 0 ? 0 : std::max(chunk / instance.span, 1.0);
+  const double halves = static_cast<double>(schedule.tile_m) / 8;
+  const double rows_m = static_cast<double>(std::min(shape.m, schedule.tile_m));
+  const double step_cycles = chunk * (C[10] * issues(instance.codes) + C[11] * halves) + spans * 100 * (C[12] + C[13] * halves) +
+                             100 * C[14] + C[15] * rows_m * layout.x_pitch / 100;
+  const double block_cycles = ceil_div(layout.steps, split) * step_cycles + 1000 * C[16] + C[17] * traits.table_bytes / 100 + C[18] * rows_m * 10;
+  const double busy_us = static_cast<double>(load.in_all) * block_cycles / device.cycles_per_us *
+                         (load.together == 1 ? 1 + C[19] : 1) * (schedule.stages == 2 ? 1 + C[20] : 1);
+  const double x_bytes = static_cast<double>(tiles) * rows_m * 2 * static_cast<double>(shape.k);
+  const double l2_us = (shape.weights() * shape.bytes_per_weight * layout.m_tiles + x_bytes) / (C[21] * 20 * device.processors * device.cycles_per_us);
+  schedule.cost_us = C[22] + (split > 1 ? C[23] + C[24] * split * rows_m / 64 : 0) +
+                     soft_max({memory_us(shape, device) * C[25], busy_us, l2_us});
   return schedule;
 }
 
-Status run_few_rows(const Problem& p, const Schedule& schedule, const Device& device,
-                    const Context& context) {
+std::optional<Schedule> search(const Shape& shape, const Device& device) {
+  std::optional<Schedule> best;
+  for (const int tile_n : {32, 64, 128}) {
+    for (const int split : {1, 2, 4, 8}) {
+      if (const auto schedule = estimate(shape, device, tile_n, split)) keep_cheaper(best, *schedule);
+    }
+  }
+  return best;
+}
+
+}  // namespace few_rows
+
+std::optional<Schedule> schedule_few_rows(const Problem& p, const Device& device, int64_t /*scratch_limit*/) {
+  const auto shape = shape_of(p);
+  if (!shape || !has_tensor_cores(device, p.x.dtype)) return std::nullopt;
+  return remembered<few_rows::search>(*shape, device);
+}
+
+Status run_few_rows(const Problem& p, const Schedule& schedule, const Device& device, const Context& context) {
   using namespace few_rows;
-  const int line = find_instance(p.w, p.x).value_or(0);
-  const Layout layout = make_layout(p, kInstances[static_cast<size_t>(line)], schedule, device);
+  const Shape shape = shape_of(p, schedule.variant);
+  Layout layout = make_layout(shape, schedule, device);
+  layout.factors = factor_layout(p.w);
   const auto tile_m = static_cast<int>(schedule.tile_m);
-  Entry& entry = p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(line, tile_m)
-                                           : find_entry<BITROOF_F16>(line, tile_m);
+  Entry& entry = p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(shape.line, tile_m)
+                                           : find_entry<BITROOF_F16>(shape.line, tile_m);
   const int64_t blocks = int64_t{layout.m_tiles} * layout.n_tiles * schedule.split;
-  return launch(entry, {blocks, kThreads, layout.shared_bytes, schedule.split}, device, context,
-                {&p, &layout});
+  // With room for a third block, the next kernel's would start early and pile up unevenly.
+  const int shared_bytes = std::max(layout.shared_bytes, device.processor_shared_bytes / (kResidentBlocks + 1));
+  return launch(entry, {blocks, kThreads, shared_bytes, schedule.split}, device, context, {&p, &layout});
 }
 
 }  // namespace bitroof::cuda

@@ -15,13 +15,14 @@
 namespace bitroof::cuda::gemv {
 namespace {
 
-// Zeros, unless `exists`.
-template <bool kStreams, int kWords>
-BITROOF_DEVICE void load_words(uint32_t (&words)[kWords], const char* address, bool exists, int hint) {
+// Unless `exists`, the words are zeros if kZeros, and otherwise anything.
+template <bool kReadOnce, bool kZeros, int kWords>
+BITROOF_DEVICE void load_words(uint32_t (&words)[kWords], const char* address, bool exists) {
   constexpr int kPiece = kWords % 4 == 0 ? 4 : 2 - kWords % 2;
 #pragma unroll
   for (int i = 0; i < kWords; i += kPiece) {
-    ptx::load_global<kPiece, kStreams && kPiece == kWords>(words + i, address + 4 * i, exists);
+    // Pieces of one run share their sectors, so those should stay in L1.
+    ptx::load_global<kPiece, kReadOnce && kPiece == kWords, kZeros>(words + i, address + 4 * i, exists);
   }
 }
 
@@ -30,6 +31,8 @@ class Item {
   static constexpr int kRun = run_length(kCodes);
   static constexpr int kChunk = 4 * kRun;
   static constexpr int kCodeWords = kRun * traits_of(kCodes).bits / 32;
+  // Past the end of K the inputs are zeros, so the codes matter only if they could be NaN.
+  static constexpr bool kZerosCodes = kCodes == Codes::kE4m3 || kCodes == Codes::kE5m2;
   using CodeDecoder = Decoder<T, kCodes>;
   static constexpr bool kOffsetLeavesLast = kGrouped && CodeDecoder::kOffsetIsSmall;
 
@@ -37,26 +40,32 @@ class Item {
   // `rows` are the quad's two rows of W.
   BITROOF_DEVICE Item(const Layout& layout, const uint32_t (&rows)[2]) : rows_{rows[0], rows[1]}, factors_(layout.factors, rows) {}
 
-  BITROOF_DEVICE void request(const Problem& p, const Layout& layout, int first_k) {
+  // The block's first item also waits for the previous kernel, with its addresses ready.
+  BITROOF_DEVICE void request(const Problem& p, const Layout& layout, int first_k, bool first) {
     const Weight& w = p.w;
     const int own_k = first_k + lane_in_quad() * kRun;
     const int columns_left = static_cast<int>(w.k) - own_k;
-    const char* codes = static_cast<const char*>(w.codes) + own_k / kRun * (4 * kCodeWords);
     const int x_k = quad_index() / 2 * kChunk;
     const int64_t x_row = quad_index() % 2 < p.x.rows ? quad_index() % 2 * p.x.row_stride : 0;
-    // Loads return in order, and the first product needs x.
-    load_words<false>(inputs_, static_cast<const char*>(p.x.data) + 2 * (x_row + own_k + x_k), x_k < columns_left, 0);
+    const char* inputs = static_cast<const char*>(p.x.data) + 2 * (x_row + own_k + x_k);
+    const char* codes[2];
+    for (int i = 0; i < 2; ++i) {
+      codes[i] = static_cast<const char*>(w.codes) + rows_[i] * (w.row_stride_bits >> 3) + own_k / kRun * (4 * kCodeWords);
+    }
+    const uint32_t group = factors_.group_of(w, layout.factors, first_k + lane_in_quad() * kChunk);
+    if (first) {
+      ptx::wait_for_previous_kernel_after(inputs, codes[0], codes[1]);
+      ptx::let_next_kernel_start();
+    }
 #pragma unroll
     for (int chunk = 0; chunk < 4; ++chunk) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        load_words<true>(codes_[chunk][i], codes + rows_[i] * (w.row_stride_bits >> 3) + chunk * 16 * kCodeWords,
-                   chunk * kChunk < columns_left, layout.hint);
+        load_words<true, kZerosCodes>(codes_[chunk][i], codes[i] + chunk * 16 * kCodeWords, chunk * kChunk < columns_left);
       }
     }
-    if constexpr (kGrouped) {
-      factors_.request(w, layout.factors, factors_.group_of(w, layout.factors, first_k + lane_in_quad() * kChunk));
-    }
+    load_words<false, true>(inputs_, inputs, x_k < columns_left);
+    if constexpr (kGrouped) factors_.request(w, layout.factors, group);
   }
 
   // The sum for the quad's row lane_in_quad() / 2 and x's row lane_in_quad() % 2.
@@ -108,7 +117,7 @@ class Item {
 };
 
 template <class T, Codes kCodes, bool kGrouped>
-__global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kMaxThreads, kResidentWarps* kWarpSize / kMaxThreads)
     kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout) {
   extern __shared__ uint4 shared_memory[];
   const uint32_t table = ptx::shared_address(shared_memory);
@@ -122,8 +131,6 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
   const int own_m = static_cast<int>(threadIdx.x) % kMaxRows;
   RowFactors<!kGrouped> row_factors(layout.factors, first_n + min(own_row, rows_n - 1));
   int index = warp_index();
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
 
   Decoder<T, kCodes> decoder(p.w);
 #pragma unroll 1
@@ -133,8 +140,9 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentBlocks)
     const int tile = static_cast<int>(layout.by_tile_items.divide(own_index));
     const auto row = [&](int i) -> uint32_t { return first_n + min(tile * kTileRows + 2 * quad_index() + i, rows_n - 1); };
     Item<T, kCodes, kGrouped> item(layout, {row(0), row(1)});
-    item.request(p, layout, (own_index - tile * layout.tile_items) * item_columns(kCodes));
+    item.request(p, layout, (own_index - tile * layout.tile_items) * item_columns(kCodes), first);
     if (first) {
+      decoder.request(p.w);
       row_factors.request(p, layout.factors);
       decoder.prepare(p.w, table, static_cast<int>(blockDim.x));
       if constexpr (traits_of(kCodes).table_bytes > 0) __syncthreads();

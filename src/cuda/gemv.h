@@ -9,7 +9,7 @@ namespace bitroof::cuda::gemv {
 inline constexpr int kMaxRows = 2;  // of x
 inline constexpr int kTileRows = 16;  // of W
 inline constexpr int kMaxThreads = 320;
-inline constexpr int kResidentBlocks = 2;
+inline constexpr int kResidentWarps = 20;  // on each processor, at 96 registers a thread
 inline constexpr int kItemSumBytes = kTileRows * kMaxRows * 4;
 
 // The weights that one lane loads from one row at a time: at most 16 bytes.
@@ -29,7 +29,6 @@ struct Layout {
   int tile_items;  // along K
   Divisor by_tile_items;
   FactorLayout factors;
-  int hint;
 };
 
 Entry& find_entry(int32_t input_dtype, int instance);

@@ -218,20 +218,20 @@ Status run_on_tensor_cores(const Problem& p, const Schedule& schedule, const Dev
 
 std::optional<Schedule> schedule_general(const Problem& p, const Device& device,
                                          int64_t /*scratch_limit*/) {
-  constexpr double kWeightsPerCycle = 3;  // for each processor
   Schedule schedule;
   schedule.tile_m = p.x.rows <= 2 * kShortTile ? kShortTile : kTallTile;
+  const double weights_per_cycle = schedule.tile_m == kShortTile ? 2.5 : 1.3;  // for each processor
   const double decoded = static_cast<double>(p.w.n) * static_cast<double>(p.w.k) *
                          static_cast<double>(ceil_div(p.x.rows, schedule.tile_m));
-  schedule.cost_us = 6 + decoded / (kWeightsPerCycle * device.processors * device.cycles_per_us);
+  schedule.cost_us = 6 + decoded / (weights_per_cycle * device.processors * device.cycles_per_us);
   return schedule;
 }
 
 Status run_general(const Problem& p, const Schedule& schedule, const Device& device,
                    const Context& context) {
-  if (p.x.dtype == BITROOF_F16) return run_on_tensor_cores<F16>(p, schedule, device, context);
-  if (p.x.dtype == BITROOF_BF16 && device.architecture >= 80) {
-    return run_on_tensor_cores<Bf16>(p, schedule, device, context);
+  if (has_tensor_cores(device, p.x.dtype)) {
+    return p.x.dtype == BITROOF_F16 ? run_on_tensor_cores<F16>(p, schedule, device, context)
+                                    : run_on_tensor_cores<Bf16>(p, schedule, device, context);
   }
   return schedule.tile_m == kShortTile ? run<FloatProduct<2, 8, 8>>(p, device, context)
                                        : run<FloatProduct<4, 16, 4>>(p, device, context);

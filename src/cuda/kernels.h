@@ -5,6 +5,11 @@
 
 namespace bitroof::cuda {
 
+// Turing's have no bf16.
+inline bool has_tensor_cores(const Device& device, int32_t dtype) {
+  return dtype == BITROOF_F16 || (dtype == BITROOF_BF16 && device.architecture >= 80);
+}
+
 Status describe(const Context& context, Device& device);
 
 std::optional<Schedule> schedule_general(const Problem&, const Device&, int64_t scratch_limit);
@@ -22,6 +27,8 @@ Status run_wgmma(const Problem&, const Schedule&, const Device&, const Context&)
 Status transform(const Transform&, const Matrix& x, const Matrix& out, const Device&,
                  const Context&);
 double transform_cost_us(const Matrix& x, const Device&);
+
+Status align_codes(const Weight&, void* out, int64_t row_stride_bits, const Device&, const Context&);
 
 Status dequantize(const Weight&, const Matrix& out, const Device&, const Context&);
 

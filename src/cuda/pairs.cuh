@@ -28,7 +28,7 @@ struct Pairs {
     return bit_cast<uint32_t>(__hmul2(bit_cast<Native>(a), bit_cast<Native>(b)));
   }
   static BITROOF_DEVICE uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
-    return bit_cast<uint32_t>(__hfma2(bit_cast<Native>(a), bit_cast<Native>(b), bit_cast<Native>(c)));
+    return ptx::multiply_add_pairs<T>(a, b, c);
   }
 };
 

@@ -43,6 +43,22 @@ BITROOF_DEVICE uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t fl
   return result;
 }
 
+// The planner asks for bf16 only from sm_80 on.
+template <class T>
+BITROOF_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result = 0;
+  if constexpr (kIsBf16<T>) {
+#if __CUDA_ARCH__ >= 800
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+#else
+    __trap();
+#endif
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  }
+  return result;
+}
+
 // Within an ulp, and infinite for subnormals.
 BITROOF_DEVICE float rough_reciprocal(float value) {
   float result;
@@ -65,27 +81,32 @@ BITROOF_DEVICE uint32_t e4m3_pair_to_f16(uint16_t codes) {
 
 // ---- Global memory
 
-// Loads 1, 2 or 4 words, or gives zeros. A stream is read once, so it leaves L1 alone.
-template <int kWords, bool kStream>
+// Loads 1, 2 or 4 words if `exists`. Otherwise they are zeros if kZeros, and else left undefined.
+template <int kWords, bool kReadOnce, bool kZeros>
 BITROOF_DEVICE void load_global(uint32_t* words, const void* address, bool exists) {
-  for (int i = 0; i < kWords; ++i) words[i] = 0;
-  if (!exists) return;
-#define BITROOF_LOAD(hint)                                                                        \
-  if constexpr (kWords == 4) {                                                                    \
-    asm volatile("ld.global" hint ".v4.u32 {%0, %1, %2, %3}, [%4];"                               \
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])                 \
-                 : "l"(address));                                                                 \
-  } else if constexpr (kWords == 2) {                                                             \
-    asm volatile("ld.global" hint ".v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(address)); \
-  } else {                                                                                        \
-    asm volatile("ld.global" hint ".u32 %0, [%1];" : "=r"(words[0]) : "l"(address));              \
+  uint32_t loaded[4] = {};
+#define BITROOF_LOAD(constraint, hint, shape)                                                 \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global" hint shape ", [%4]; }"    \
+               : constraint(loaded[0]), constraint(loaded[1]), constraint(loaded[2]), constraint(loaded[3]) \
+               : "l"(address), "r"(static_cast<uint32_t>(exists)))
+#define BITROOF_LOAD_WORDS(constraint, hint)                          \
+  if constexpr (kWords == 4) {                                        \
+    BITROOF_LOAD(constraint, hint, ".v4.u32 {%0, %1, %2, %3}");       \
+  } else if constexpr (kWords == 2) {                                 \
+    BITROOF_LOAD(constraint, hint, ".v2.u32 {%0, %1}");               \
+  } else {                                                            \
+    BITROOF_LOAD(constraint, hint, ".u32 %0");                        \
   }
-  if constexpr (kStream) {
-    BITROOF_LOAD(".L1::no_allocate.L2::128B")
+  if constexpr (kReadOnce && kZeros) {
+    BITROOF_LOAD_WORDS("+r", ".L1::no_allocate.L2::128B")
+  } else if constexpr (kReadOnce) {
+    BITROOF_LOAD_WORDS("=r", ".L1::no_allocate.L2::128B")
   } else {
-    BITROOF_LOAD("")
+    BITROOF_LOAD_WORDS("+r", "")
   }
+#undef BITROOF_LOAD_WORDS
 #undef BITROOF_LOAD
+  for (int i = 0; i < kWords; ++i) words[i] = loaded[i];
 }
 
 // ---- Shared memory
@@ -177,6 +198,19 @@ BITROOF_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, u
 BITROOF_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The same, once three even addresses have been computed. The assembler would otherwise wait first,
+// and leave their arithmetic on the critical path.
+BITROOF_DEVICE void wait_for_previous_kernel_after([[maybe_unused]] const void* a, [[maybe_unused]] const void* b,
+                                                   [[maybe_unused]] const void* c) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .pred always; .reg .b64 all; and.b64 all, %0, %1; and.b64 all, all, %2;\n"
+      "setp.ne.u64 always, all, 1; @always griddepcontrol.wait; }" ::"l"(a),
+      "l"(b), "l"(c)
+      : "memory");
 #endif
 }
 

@@ -64,7 +64,7 @@ BITROOF_DEVICE void load_tiles(const Block& block, const CUtensorMap& x_map, con
   const Layout& layout = block.layout;
   ptx::prefetch_map(code_map);
   ptx::prefetch_map(x_map);
-  const uint64_t code_policy = ptx::cache_policy(layout.once);
+  const uint64_t code_policy = ptx::cache_policy(layout.m_tiles == 1);
   const uint64_t x_policy = ptx::cache_policy(false);
   Cursor cursor;
 #pragma unroll 1
@@ -83,7 +83,6 @@ BITROOF_DEVICE void load_tiles(const Block& block, const CUtensorMap& x_map, con
       for (int col = 0; col < kColumns; col += kBoxColumns) {
         ptx::copy_box(stage + 2 * kTileM * col, x_map, step * kColumns + col, corner.m, filled, x_policy);
       }
-      if (tile == block.first_tile && step == block.first_step && layout.delay > 0) __nanosleep(layout.delay);
     }
   }
 }
@@ -214,6 +213,7 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
   ptx::let_next_kernel_start();
 
   Decoder<T, kCodes> decoder(w);
+  decoder.request(w);
   scaler.request(w, layout.factors, first_k);
   if constexpr (traits_of(kCodes).table_bytes > 0) {
     decoder.prepare(w, block.table, block.threads);

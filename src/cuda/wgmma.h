@@ -51,7 +51,6 @@ struct Layout {
   // y has x's dtype, and neighbours along N can be stored together. Other outputs, and split sums,
   // pass through the ring, so each cluster then takes one tile.
   bool stores_pairs;
-  int delay; bool once;
   FactorLayout factors;
 };
 

@@ -1,131 +1,148 @@
 // Schedules and launches the wgmma kernel.
+#include "cuda/cost.h"
+#include "cuda/kernels.h"
+#include "cuda/tensor_map.h"
 #include "cuda/wgmma.h"
 
-#include <cudaTypedefs.h>
-#include <cuda_runtime_api.h>
-
-#include <algorithm>
-
-#include "cuda/kernels.h"
-
 namespace bitroof::cuda {
-extern int g_prefetch;
-extern int g_early;
-int g_persist = 1;
 namespace wgmma {
-namespace {
 
-bool can_store_pairs(const Problem& p) {
-  return p.y.dtype == p.x.dtype && p.w.n % 2 == 0 && has_aligned_rows(p.y, 4);
-}
+// Coordinates of boxes and tiles are 32-bit.
+constexpr int64_t kMaxIndex = int64_t{1} << 27;
 
-int threads_of(const Schedule& schedule) {
+int product_threads(const Schedule& schedule) {
   return static_cast<int>(schedule.tile_n) / kGroupRows * kGroupThreads;
 }
 
-Layout make_layout(const Problem& p, Codes codes, const Schedule& schedule, const Device& device) {
+int block_threads(const Schedule& schedule) {
+  return product_threads(schedule) + loader_threads(static_cast<int>(schedule.tile_m));
+}
+
+// How many blocks a processor has registers for.
+int most_resident(const Schedule& schedule) {
   const auto tile_m = static_cast<int>(schedule.tile_m);
-  const auto tile_n = static_cast<int>(schedule.tile_n);
+  return tile_m == 256 ? 1 : (max_groups(tile_m) + 1) * kGroupThreads / block_threads(schedule);
+}
+
+bool is_persistent(const Shape& shape, const Schedule& schedule) { return schedule.split == 1 && shape.stores_pairs; }
+
+Layout make_layout(const Shape& shape, const Schedule& schedule) {
+  constexpr int kBandRows = 2048;
+  const Codes codes = shape.instance().codes;
+  const auto tile_m = static_cast<int>(schedule.tile_m);
   const int columns = stage_columns(codes, tile_m);
   Layout layout{};
-  layout.m_tiles = static_cast<uint32_t>(ceil_div(p.x.rows, schedule.tile_m));
-  layout.n_tiles = static_cast<uint32_t>(ceil_div(p.w.n, schedule.tile_n));
-  layout.band = static_cast<uint32_t>(2048 / tile_m);
-  layout.tile_n = tile_n;
+  layout.m_tiles = static_cast<uint32_t>(ceil_div(shape.m, schedule.tile_m));
+  layout.n_tiles = static_cast<uint32_t>(ceil_div(shape.n, schedule.tile_n));
+  layout.tile_n = static_cast<int>(schedule.tile_n);
+  layout.band = static_cast<uint32_t>(kBandRows / tile_m);
+  layout.clusters = layout.m_tiles * layout.n_tiles;
   layout.split = schedule.split;
   layout.by_split = Divisor(schedule.split);
-  layout.steps = ceil_div(static_cast<int>(p.w.k), columns);
+  layout.steps = ceil_div(static_cast<int>(shape.k), columns);
   layout.stages = schedule.stages;
-  layout.code_bytes = columns * p.w.bits / 8;
+  layout.code_bytes = columns * shape.bits / 8;
   layout.code_pitch = swizzle_bytes(codes, tile_m) != 0 ? layout.code_bytes : layout.code_bytes | 16;
-  layout.stage_bytes = 2 * tile_m * columns + tile_n * layout.code_pitch;
-  layout.stores_pairs = can_store_pairs(p);
-  layout.clusters = layout.m_tiles * layout.n_tiles;
-  int ring_bytes = layout.stages * layout.stage_bytes;
-  if (layout.split == 1 && layout.stores_pairs) {
-    layout.clusters = std::min(layout.clusters, static_cast<uint32_t>(g_persist * device.processors));
-  } else {
-    ring_bytes = std::max(ring_bytes, round_up(tile_m / 8, layout.split) * threads_of(schedule) * 16);
-  }
-  layout.barrier_offset = traits_of(codes).table_bytes + ring_bytes;
-  layout.shared_bytes = layout.barrier_offset + 16 * layout.stages + threads_of(schedule) / 32 * 8;
-  layout.delay = g_prefetch; layout.once = g_early & 1;
-  layout.factors = factor_layout(p.w);
+  layout.stage_bytes = 2 * tile_m * columns + layout.tile_n * layout.code_pitch;
+  layout.stores_pairs = shape.stores_pairs;
+  const int sum_bytes = is_persistent(shape, schedule) ? 0 : round_up(tile_m / 8, layout.split) * product_threads(schedule) * 16;
+  layout.barrier_offset = traits_of(codes).table_bytes + std::max(layout.stages * layout.stage_bytes, sum_bytes);
+  layout.shared_bytes = layout.barrier_offset + 8 * (2 * layout.stages + product_threads(schedule) / 32);
   return layout;
 }
 
-// Two-dimensional extents, innermost first.
-using Extent = std::array<int64_t, 2>;
-
-Status encode_map(CUtensorMap& map, CUtensorMapDataType type, const void* data, Extent size,
-                  int64_t pitch, Extent box, CUtensorMapSwizzle swizzle) {
-  // Through the runtime, so that the library loads on machines without a driver.
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  if (encode == nullptr) return fail(BITROOF_DEVICE_ERROR, "the driver lacks cuTensorMapEncodeTiled");
-  const std::array sizes{static_cast<cuuint64_t>(size[0]), static_cast<cuuint64_t>(size[1])};
-  const std::array boxes{static_cast<cuuint32_t>(box[0]), static_cast<cuuint32_t>(box[1])};
-  // A single row may have any stride, but the map insists on an aligned one.
-  const auto stride = static_cast<cuuint64_t>(size[1] == 1 ? 16 : pitch);
-  const std::array<cuuint32_t, 2> every_element{1, 1};
-  const CUresult result =
-      encode(&map, type, 2, const_cast<void*>(data), sizes.data(), &stride, boxes.data(),
-             every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             g_early & 2 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result == CUDA_SUCCESS) return BITROOF_OK;
-  return fail(BITROOF_DEVICE_ERROR, "CUDA failed while describing a tensor: error %d", result);
+// Enough stages to keep memory busy, and no more: a deep ring delays its own first stage. They give
+// way to a further resident block while three are left.
+int choose_stages(const Shape& shape, Schedule schedule, const Device& device) {
+  constexpr int kCodeBytesInFlight = 48 << 10;
+  schedule.stages = 1;
+  const Layout layout = make_layout(shape, schedule);
+  const int together = load_of(device, layout.clusters, schedule.split, 0, most_resident(schedule)).together;
+  const int wanted = std::clamp(kCodeBytesInFlight / (together * layout.tile_n * layout.code_bytes), 4, 6);
+  const int spare = traits_of(shape.instance().codes).table_bytes + 256 + kReservedSharedBytes;
+  for (int resident = together;; --resident) {
+    const int fitting = (device.processor_shared_bytes / resident - spare) / layout.stage_bytes;
+    if (fitting >= 3 || resident == 1) return std::min(wanted, fitting);
+  }
 }
 
-CUtensorMapSwizzle swizzle_of(int bytes) {
-  if (bytes == 0) return CU_TENSOR_MAP_SWIZZLE_NONE;
-  if (bytes == 32) return CU_TENSOR_MAP_SWIZZLE_32B;
-  return bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
-}
+std::optional<Schedule> estimate(const Shape& shape, const Device& device, int tile_m, int tile_n, int split) {
+  const int64_t tiles = ceil_div<int64_t>(shape.m, tile_m) * ceil_div<int64_t>(shape.n, tile_n);
+  if (tiles > kMaxIndex || device.clusters[0][static_cast<size_t>(split - 1)] == 0) return std::nullopt;
+  Schedule schedule{.variant = shape.line, .tile_m = tile_m, .tile_n = tile_n, .split = split};
+  schedule.stages = choose_stages(shape, schedule, device);
+  const Layout layout = make_layout(shape, schedule);
+  if (schedule.stages < 2 || layout.shared_bytes > device.block_shared_bytes || split > layout.steps) return std::nullopt;
+  const Load load = load_of(device, tiles, split, layout.shared_bytes, most_resident(schedule));
+  schedule.blocks = is_persistent(shape, schedule) ? std::min(tiles, int64_t{load.together} * device.processors) : tiles * split;
 
-}  // namespace
-}  // namespace wgmma
-
-std::optional<Schedule> schedule_wgmma(const Problem& p, const Device& device,
-                                       int64_t /*scratch_limit*/) {
-  using namespace wgmma;
-  const auto line = find_instance(p.w, p.x);
-  if (!line || !device.has_wgmma) return std::nullopt;
-  const Codes codes = kInstances[static_cast<size_t>(*line)].codes;
-  Schedule schedule;
-  schedule.tile_m = 16;
-  while (schedule.tile_m < std::min<int64_t>(p.x.rows, 128)) schedule.tile_m *= 2;
-  schedule.tile_n = p.x.rows > 64 ? 256 : 128;
-  schedule.split = p.x.rows > 256 || p.w.k < 1024 ? 1 : 3;
-  schedule.stages = 4;
-  schedule.cost_us = 2;
-  while (make_layout(p, codes, schedule, device).shared_bytes > device.block_shared_bytes) --schedule.stages;
+  const Instance& instance = shape.instance();
+  const CodeTraits traits = traits_of(instance.codes);
+  const int columns = stage_columns(instance.codes, tile_m);
+  const double groups = tile_n / kGroupRows;
+  // Cycles for each column of one warpgroup's rows.
+  const double issue = C[30] * issues(instance.codes) + (instance.span == 0 ? 0 : C[31] + C[32] * 32 / instance.span) + C[33] * 64 / columns;
+  const double tensor = tile_m / 32.0;
+  const double shared = C[34] * tensor + C[35] * (traits.table_bytes > 0 ? 1 : 0) + C[36] * shape.bits / 8;
+  const double warps = load.together * groups;
+  const double column_cycles = soft_max({warps * issue, warps * tensor * C[37], warps * shared, C[38] * issue + C[39] * tensor + C[40]}) * (schedule.stages < 4 ? 1 + C[41] * (4 - schedule.stages) : 1);
+  const double waves = static_cast<double>(load.in_all) / load.together;
+  const double own_columns = ceil_div(layout.steps, split) * columns;
+  const double sums = warps * tile_m / 128;
+  const double finish_us = split == 1 ? C[42] * sums : C[43] + C[44] * sums + C[45] * split / 8;
+  const double busy_us = waves * own_columns * column_cycles / device.cycles_per_us;
+  const double tile_bytes = (2.0 * static_cast<double>(std::min<int64_t>(tile_m, shape.m)) + tile_n * shape.bytes_per_weight) * own_columns;
+  const double l2_us = static_cast<double>(load.in_all) * tile_bytes / (C[46] * 30 * device.cycles_per_us);
+  schedule.cost_us = C[47] + C[48] * traits.table_bytes / 32768 * load.together + waves * finish_us + (split > 1 ? (std::ceil(waves) - 1) * C[50] : 0) +
+                     soft_max({memory_us(shape, device) * C[49], busy_us, l2_us});
   return schedule;
 }
 
-Status run_wgmma(const Problem& p, const Schedule& schedule, const Device& device,
-                 const Context& context) {
+std::optional<Schedule> search(const Shape& shape, const Device& device) {
+  std::optional<Schedule> best;
+  for (int tile_m = 16; tile_m <= 256 && (tile_m == 16 || tile_m < 2 * shape.m); tile_m *= 2) {
+    if (tile_m < 128 && 8 * tile_m <= shape.m) continue;
+    for (int groups = 1; groups <= max_groups(tile_m); ++groups) {
+      const int64_t tiles = ceil_div<int64_t>(shape.m, tile_m) * ceil_div<int64_t>(shape.n, groups * kGroupRows);
+      for (int split = 1; split <= Device::kLargestCluster; ++split) {
+        if (split > 1 && tiles * split > int64_t{Device::kMostResident} * device.processors) break;
+        if (const auto schedule = estimate(shape, device, tile_m, groups * kGroupRows, split)) keep_cheaper(best, *schedule);
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace wgmma
+
+std::optional<Schedule> schedule_wgmma(const Problem& p, const Device& device, int64_t /*scratch_limit*/) {
+  const auto shape = shape_of(p);
+  if (!shape || !device.has_wgmma || shape->m > wgmma::kMaxIndex ||
+      std::max(2 * p.x.row_stride, p.w.row_stride_bits / 8) > kMaxMapPitch) {
+    return std::nullopt;
+  }
+  return remembered<wgmma::search>(*shape, device);
+}
+
+Status run_wgmma(const Problem& p, const Schedule& schedule, const Device& device, const Context& context) {
   using namespace wgmma;
-  const int line = find_instance(p.w, p.x).value_or(0);
-  const Codes codes = kInstances[static_cast<size_t>(line)].codes;
-  const Layout layout = make_layout(p, codes, schedule, device);
+  const Shape shape = shape_of(p, schedule.variant);
+  const auto tile_m = static_cast<int>(schedule.tile_m);
+  Layout layout = make_layout(shape, schedule);
+  layout.factors = factor_layout(p.w);
+  if (is_persistent(shape, schedule)) layout.clusters = std::min(layout.clusters, static_cast<uint32_t>(schedule.blocks));
   const DeviceScope scope(context.device);
   BITROOF_TRY(scope.status());
   CUtensorMap x_map;
   CUtensorMap code_map;
-  BITROOF_TRY(encode_map(x_map, CU_TENSOR_MAP_DATA_TYPE_UINT16, p.x.data, {p.x.cols, p.x.rows},
-                         2 * p.x.row_stride, {kBoxColumns, schedule.tile_m}, CU_TENSOR_MAP_SWIZZLE_128B));
-  BITROOF_TRY(encode_map(code_map, CU_TENSOR_MAP_DATA_TYPE_UINT8, p.w.codes,
-                         {ceil_div<int64_t>(p.w.k * p.w.bits, 8), p.w.n}, p.w.row_stride_bits / 8,
-                         {layout.code_pitch, schedule.tile_n}, swizzle_of(swizzle_bytes(codes, static_cast<int>(schedule.tile_m)))));
-  const auto tile_m = static_cast<int>(schedule.tile_m);
-  Entry& entry = p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(line, tile_m)
-                                           : find_entry<BITROOF_F16>(line, tile_m);
-  const LaunchShape shape{int64_t{layout.clusters} * layout.split, threads_of(schedule) + loader_threads(tile_m),
-                          layout.shared_bytes, layout.split};
-  return launch(entry, shape, device, context, {&p, &layout, &x_map, &code_map});
+  BITROOF_TRY(encode_map({p.x.data, 2, shape.m, shape.k, 2 * p.x.row_stride, tile_m, kBoxColumns, 2 * kBoxColumns}, x_map));
+  BITROOF_TRY(encode_map({p.w.codes, 1, shape.n, ceil_div<int64_t>(shape.k * shape.bits, 8), p.w.row_stride_bits / 8,
+                          layout.tile_n, layout.code_pitch, swizzle_bytes(shape.instance().codes, tile_m)},
+                         code_map));
+  Entry& entry = p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(shape.line, tile_m)
+                                           : find_entry<BITROOF_F16>(shape.line, tile_m);
+  const LaunchShape grid{int64_t{layout.clusters} * layout.split, block_threads(schedule), layout.shared_bytes, layout.split};
+  return launch(entry, grid, device, context, {&p, &layout, &x_map, &code_map});
 }
 
 }  // namespace bitroof::cuda

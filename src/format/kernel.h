@@ -37,18 +37,27 @@ struct Device {
   int processor_shared_bytes = 0;
   double bytes_per_us = 0;  // from device memory
   double cycles_per_us = 0;
-  std::array<int, 9> clusters{};  // of each size, that fit at once with a processor to each block
+  // clusters[r - 1][s - 1] clusters of s blocks fit at once, with r blocks on each processor.
+  static constexpr int kMostResident = 5;
+  static constexpr int kLargestCluster = 8;
+  std::array<std::array<int, kLargestCluster>, kMostResident> clusters{};
+
+  bool operator==(const Device&) const = default;
 };
 
 // How one kernel would run one problem.
 struct Schedule {
   double cost_us = 0;  // an estimate, compared only with other kernels' on the same device
   int64_t scratch_bytes = 0;
+  // The rest is the kernel's own business.
+  int variant = 0;
   int64_t tile_m = 0;
   int64_t tile_n = 0;
   int64_t tile_k = 0;
   int split = 1;  // parts that share the work: blocks along K on a GPU, tasks on a CPU
   int stages = 0;
+  int64_t blocks = 0;
+  int warps = 0;
 };
 
 struct Kernel {
@@ -68,6 +77,8 @@ struct Backend {
                       const Context&);
   double (*transform_cost_us)(const Matrix& x, const Device&);
   Status (*dequantize)(const Weight&, const Matrix& out, const Device&, const Context&);
+  // Copies the codes to rows `row_stride_bits` apart. Null if no kernel needs aligned rows.
+  Status (*align_codes)(const Weight&, void* out, int64_t row_stride_bits, const Device&, const Context&) = nullptr;
 };
 
 }  // namespace bitroof

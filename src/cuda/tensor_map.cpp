@@ -1,0 +1,45 @@
+#include "cuda/tensor_map.h"
+
+#include <cudaTypedefs.h>
+#include <cuda_runtime_api.h>
+
+#include <array>
+
+namespace bitroof::cuda {
+namespace {
+
+CUtensorMapSwizzle swizzle_of(int bytes) {
+  if (bytes == 0) return CU_TENSOR_MAP_SWIZZLE_NONE;
+  if (bytes == 32) return CU_TENSOR_MAP_SWIZZLE_32B;
+  return bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
+}
+
+// Through the runtime, so that the library loads on machines without a driver.
+PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+  void* function = nullptr;
+  cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+}  // namespace
+
+Status encode_map(const BoxedMatrix& matrix, CUtensorMap& map) {
+  static const auto encode = find_encoder();
+  if (encode == nullptr) return fail(BITROOF_DEVICE_ERROR, "the driver lacks cuTensorMapEncodeTiled");
+  const std::array sizes{static_cast<cuuint64_t>(matrix.cols), static_cast<cuuint64_t>(matrix.rows)};
+  const std::array box{static_cast<cuuint32_t>(matrix.box_cols), static_cast<cuuint32_t>(matrix.box_rows)};
+  // A single row may have any stride, but the map insists on an aligned one.
+  const auto pitch = static_cast<cuuint64_t>(matrix.rows == 1 ? 16 : matrix.pitch);
+  const std::array<cuuint32_t, 2> every_element{1, 1};
+  // Fetching the next box's part of a row along with this one's keeps memory pages open.
+  const auto promotion = matrix.element_bytes == 1 && matrix.box_cols >= 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                                            : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  const CUresult result =
+      encode(&map, matrix.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
+             const_cast<void*>(matrix.data), sizes.data(), &pitch, box.data(), every_element.data(),
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(matrix.swizzle_bytes), promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result == CUDA_SUCCESS) return BITROOF_OK;
+  return fail(BITROOF_DEVICE_ERROR, "CUDA failed while describing a tensor: error %d", static_cast<int>(result));
+}
+
+}  // namespace bitroof::cuda

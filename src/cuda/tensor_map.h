@@ -1,0 +1,24 @@
+// Describes a matrix to Hopper's copy engine.
+#pragma once
+
+#include <cuda.h>
+
+#include "format/status.h"
+
+namespace bitroof::cuda {
+
+inline constexpr int64_t kMaxMapPitch = (int64_t{1} << 40) - 16;
+
+struct BoxedMatrix {
+  const void* data;
+  int element_bytes;  // 1 or 2
+  int64_t rows, cols;
+  int64_t pitch;  // bytes, a multiple of 16
+  int64_t box_rows, box_cols;
+  int swizzle_bytes;  // 0, 32, 64 or 128
+};
+
+// The device must be current.
+Status encode_map(const BoxedMatrix& matrix, CUtensorMap& map);
+
+}  // namespace bitroof::cuda
