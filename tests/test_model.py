@@ -53,6 +53,13 @@ def test_an_error_leaves_the_model_unchanged(options, message):
     assert quantized_names(model) == []
 
 
+def test_quantizing_twice_warns():
+    model = bitroof.quantize_model(blocks(), "int8")
+    with pytest.warns(UserWarning, match="left to quantize"):
+        bitroof.quantize_model(model, "int4")
+    assert model.head.weight.layout.bits == 8
+
+
 def test_a_bare_layer_cannot_be_replaced_in_place():
     with pytest.raises(ValueError, match=r"got a bare nn\.Linear"):
         bitroof.quantize_model(nn.Linear(4, 4), "int8")
@@ -87,7 +94,8 @@ def test_layers_with_behaviour_of_their_own_stay_dense():
     model = nn.Sequential(Doubled(8, 8), hooked, patched, normalized, OnlyInitialized(8, 8))
     x = torch.randn(3, 8)
     expected = model(x)
-    bitroof.quantize_model(model, "int8")
+    with pytest.warns(UserWarning, match="4 nn.Linear layers, such as '0', stay dense"):
+        bitroof.quantize_model(model, "int8")
     assert quantized_names(model) == ["4"]
     torch.testing.assert_close(model(x), expected)
 

@@ -53,11 +53,18 @@ def test_every_row_survives_extreme_magnitudes(device, format, dtype, size):
     assert errors.max() < 1.4 * expected_error(format)
 
 
+@pytest.mark.parametrize("format", ["int2", "int4", "int7"])
+def test_zero_is_one_of_the_levels(device, format):
+    dense = torch.randn(16, 256, device=device)
+    dense[:, ::7] = 0
+    assert bitroof.quantize(dense, format).dequantize()[:, ::7].abs().max() < 1e-6
+
+
 def test_groups_are_independent_and_the_last_may_be_short(device):
     levels = torch.arange(200, device=device) % 16
     dense = torch.stack([levels * 0.25 + 100, torch.full_like(levels, 3) * 1.0])
     dense[:, 64:128] *= -4
-    w = bitroof.quantize(dense, "int4", group_size=32 + 32)
+    w = bitroof.quantize(dense, "int4", group_size=64)
     assert w.tensors.scale.shape == (2, 4)
     torch.testing.assert_close(w.dequantize()[:, :192], dense[:, :192])
     torch.testing.assert_close(w.dequantize()[:, 192:], dense[:, 192:], rtol=0, atol=0.06)

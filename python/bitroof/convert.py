@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import fnmatch
+import warnings
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -50,13 +51,27 @@ def quantize_model(
     named = list(model.named_modules(remove_duplicate=False))
     kept = _skipped(named, [skip] if isinstance(skip, str) else skip) | _needed_dense(model)
     replacements: dict[nn.Module, Linear] = {}
+    customized = []
     for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear) and layer not in kept and _is_plain(layer):
-            try:
-                w = quantize(layer.weight, format, group_size=group_size, seed=seed)
-                replacements[layer] = Linear(w, layer.bias).train(layer.training)
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"cannot quantize {name}: {error}") from None
+        if not isinstance(layer, nn.Linear) or layer in kept:
+            continue
+        if not _is_plain(layer):
+            customized.append(name)
+            continue
+        try:
+            w = quantize(layer.weight, format, group_size=group_size, seed=seed)
+            replacements[layer] = Linear(w, layer.bias).train(layer.training)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"cannot quantize {name}: {error}") from None
+
+    if customized:
+        warnings.warn(
+            f"{len(customized)} nn.Linear layers, such as {customized[0]!r}, stay dense because "
+            "they have hooks, extra state or a forward of their own",
+            stacklevel=2,
+        )
+    elif not replacements:
+        warnings.warn("the model has no nn.Linear layer left to quantize", stacklevel=2)
 
     for name, module in named:
         if module in replacements:

@@ -6,6 +6,7 @@ since MPS has none.
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -32,6 +33,7 @@ _DEFAULT_SCRATCH_LIMIT = 64 << 20
 _BYTES_PER_ELEMENT = 16
 
 
+@functools.cache
 def _byte_values(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float().to(device)
 

@@ -10,7 +10,7 @@
 namespace bitroof::binding {
 
 template <typename... Parts>
-[[noreturn]] void fail(const char* exception, Parts... parts) {
+[[noreturn]] void fail(const char* exception, const Parts&... parts) {
   std::ostringstream text;
   ((text << "bitroof " << exception << ": ") << ... << parts);
   throw std::runtime_error(text.str());
