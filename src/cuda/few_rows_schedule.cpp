@@ -8,13 +8,6 @@
 namespace bitroof::cuda {
 namespace few_rows {
 
-int64_t count_n_tiles(const Shape& shape, const Schedule& schedule, const Device& device) {
-  const int64_t tiles = ceil_div(shape.n, schedule.tile_n);
-  // Shorter tiles can give every processor the same number of blocks.
-  const int64_t round = device.clusters[0][static_cast<size_t>(schedule.split - 1)];
-  return shape.m <= schedule.tile_m && 2 * tiles > round ? std::min(round_up(tiles, round), shape.n) : tiles;
-}
-
 Layout make_layout(const Shape& shape, const Schedule& schedule, const Device& device) {
   const Codes codes = shape.instance().codes;
   const auto tile_n = static_cast<int>(schedule.tile_n);
@@ -23,7 +16,7 @@ Layout make_layout(const Shape& shape, const Schedule& schedule, const Device& d
   const auto rows_m = static_cast<int>(std::min(shape.m, schedule.tile_m));
   Layout layout{};
   layout.m_tiles = static_cast<uint32_t>(ceil_div(shape.m, schedule.tile_m));
-  layout.n_tiles = static_cast<uint32_t>(count_n_tiles(shape, schedule, device));
+  layout.n_tiles = static_cast<uint32_t>(count_n_tiles(shape, schedule, device, 1));
   layout.shares = RowShares(shape.n, layout.n_tiles);
   layout.k_warps_log2 = std::countr_zero(static_cast<unsigned>(k_warps));
   layout.split_log2 = std::countr_zero(static_cast<unsigned>(schedule.split));

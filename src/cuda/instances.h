@@ -102,22 +102,28 @@ class Divisor {
   uint32_t multiplier_ = 0;
 };
 
-// Rows dealt into runs whose lengths differ by at most one.
+// Rows dealt into runs whose lengths differ by at most one unit, but for a short last one.
 class RowShares {
  public:
   RowShares() = default;
-  RowShares(int64_t rows, int64_t shares)
-      : short_length_(static_cast<int>(rows / shares)), long_shares_(static_cast<int>(rows % shares)) {}
+  // Runs begin on multiples of `unit`. There are no more shares than units.
+  RowShares(int64_t rows, int64_t shares, int unit = 1)
+      : rows_(static_cast<int>(rows)), unit_(unit),
+        short_length_(static_cast<int>(ceil_div<int64_t>(rows, unit) / shares) * unit),
+        long_shares_(static_cast<int>(ceil_div<int64_t>(rows, unit) % shares)) {}
 
   [[nodiscard]] BITROOF_HOST_DEVICE int first(uint32_t share) const {
     const auto index = static_cast<int>(share);
-    return index * short_length_ + (index < long_shares_ ? index : long_shares_);
+    return index * short_length_ + (index < long_shares_ ? index : long_shares_) * unit_;
   }
   [[nodiscard]] BITROOF_HOST_DEVICE int count(uint32_t share) const {
-    return short_length_ + (static_cast<int>(share) < long_shares_ ? 1 : 0);
+    const int length = short_length_ + (static_cast<int>(share) < long_shares_ ? unit_ : 0);
+    return length < rows_ - first(share) ? length : rows_ - first(share);
   }
 
  private:
+  int rows_ = 0;
+  int unit_ = 1;
   int short_length_ = 0;
   int long_shares_ = 0;
 };

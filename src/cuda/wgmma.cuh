@@ -14,15 +14,14 @@
 
 namespace bitroof::cuda::wgmma {
 
-struct Corner {
+struct Tile {
   int m, n;
+  int rows_m, rows_n;
 };
 
-template <int kTileM>
-BITROOF_DEVICE Corner corner_of(uint32_t tile, const Layout& layout) {
-  const auto position = tile_position(tile, layout.m_tiles, layout.n_tiles, layout.band);
-  return {static_cast<int>(position.m) * kTileM,
-          static_cast<int>(position.n) * layout.tile_n};
+BITROOF_DEVICE Tile tile_at(uint32_t index, const Layout& layout) {
+  const auto [m, n] = tile_position(index, layout.m_tiles, layout.n_tiles, layout.band);
+  return {layout.m_shares.first(m), layout.n_shares.first(n), layout.m_shares.count(m), layout.n_shares.count(n)};
 }
 
 // A place in the ring. Each stage has a barrier for "filled", then one for "free".
@@ -68,20 +67,20 @@ BITROOF_DEVICE void load_tiles(const Block& block, const CUtensorMap& x_map, con
   const uint64_t x_policy = ptx::cache_policy(false);
   Cursor cursor;
 #pragma unroll 1
-  for (uint32_t tile = block.first_tile; tile < layout.m_tiles * layout.n_tiles; tile += layout.clusters) {
-    const Corner corner = corner_of<kTileM>(tile, layout);
-    if (tile == block.first_tile) ptx::wait_for_previous_kernel();
+  for (uint32_t index = block.first_tile; index < layout.m_tiles * layout.n_tiles; index += layout.clusters) {
+    const Tile tile = tile_at(index, layout);
+    if (index == block.first_tile) ptx::wait_for_previous_kernel();
 #pragma unroll 1
     for (int step = block.first_step; step < block.end_step; ++step, cursor.advance(layout)) {
       const uint32_t stage = block.ring + cursor.slot * layout.stage_bytes;
       const uint32_t filled = cursor.filled(block.barriers);
       // On a new barrier, the lap before the first counts as complete.
       ptx::barrier_wait(cursor.free(block.barriers), cursor.lap ^ 1);
-      ptx::barrier_arrive_expecting(filled, layout.stage_bytes);
-      ptx::copy_box(stage + 2 * kTileM * kColumns, code_map, step * layout.code_bytes, corner.n, filled, code_policy);
+      ptx::barrier_arrive_expecting(filled, layout.copied_bytes);
+      ptx::copy_box(stage + 2 * kTileM * kColumns, code_map, step * layout.code_bytes, tile.n, filled, code_policy);
 #pragma unroll
       for (int col = 0; col < kColumns; col += kBoxColumns) {
-        ptx::copy_box(stage + 2 * kTileM * col, x_map, step * kColumns + col, corner.m, filled, x_policy);
+        ptx::copy_box(stage + 2 * kTileM * col, x_map, step * kColumns + col, tile.m, filled, x_policy);
       }
     }
   }
@@ -99,10 +98,10 @@ BITROOF_DEVICE int own_row(int i) {
 template <class T>
 class TileWriter {
  public:
-  BITROOF_DEVICE TileWriter(const Problem& p, Corner corner, const PendingBias<2>& bias) {
-    first_m_ = corner.m + 2 * lane_in_quad();
-    first_n_ = corner.n + static_cast<int>(threadIdx.x) / 4 * 2;
-    rows_left_ = first_n_ < p.w.n ? static_cast<int>(p.x.rows) - first_m_ : 0;
+  BITROOF_DEVICE TileWriter(const Problem& p, Tile tile, const PendingBias<2>& bias) {
+    first_m_ = tile.m + 2 * lane_in_quad();
+    first_n_ = tile.n + static_cast<int>(threadIdx.x) / 4 * 2;
+    rows_left_ = first_n_ < tile.n + tile.rows_n ? tile.rows_m - 2 * lane_in_quad() : 0;
     pairs_ = static_cast<T*>(p.y.data) + first_m_ * p.y.row_stride + first_n_;
     for (int i = 0; i < 2; ++i) bias_[i] = bias.get(p, i);
   }
@@ -196,6 +195,8 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
   constexpr int kColumns = stage_columns(kCodes, kTileM);
   constexpr int kSwizzle = swizzle_bytes(kCodes, kTileM);
   constexpr int kSpan = kInstanceSpan == 0 || kInstanceSpan > kColumns ? kColumns : kInstanceSpan;
+  // Where the registers allow it.
+  constexpr bool kReadsAhead = traits_of(kCodes).bits != 8 || kTileM != 64;
   using Scaler = std::conditional_t<kInstanceSpan == 0, RowScaler<T, kCodes>, GroupScaler<T, kCodes, kSpan>>;
   const Layout& layout = block.layout;
   const Weight& w = p.w;
@@ -206,8 +207,8 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
     own_codes[i] = kept(2 * kTileM * kColumns + (kSwizzle == 0 ? offset : offset ^ (offset >> 3 & (kSwizzle - 16))));
   }
   const int first_k = block.first_step * kColumns;
-  Corner corner = corner_of<kTileM>(block.first_tile, layout);
-  const auto row_in = [&](int i) -> uint32_t { return min(corner.n + own_row(i), static_cast<int>(w.n) - 1); };
+  Tile tile = tile_at(block.first_tile, layout);
+  const auto row_in = [&](int i) -> uint32_t { return min(tile.n + own_row(i), static_cast<int>(w.n) - 1); };
   Scaler scaler(layout.factors, {row_in(0), row_in(1)});
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
@@ -222,7 +223,7 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
 
   Cursor cursor;
 #pragma unroll 1
-  for (uint32_t tile = block.first_tile; tile < layout.m_tiles * layout.n_tiles;) {
+  for (uint32_t index = block.first_tile; index < layout.m_tiles * layout.n_tiles;) {
     PendingBias<2> bias;
     bias.request(p, {row_in(0), row_in(1)});
     scaler.fit_range(w, layout.factors, decoder, first_k, block.end_step * kColumns);
@@ -243,13 +244,16 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
       enter_span_at(0);
       ptx::barrier_wait(cursor.filled(block.barriers), cursor.lap);
       decltype(read(0, 0)) codes[2] = {read(0, 0), read(1, 0)};
+      const auto read_unit = [&](int unit) {
+        if (unit == kColumns / kUnitWeights) return;
+        for (int i = 0; i < 2; ++i) codes[i] = read(i, unit);
+      };
 #pragma unroll
       for (int unit = 0; unit < kColumns / kUnitWeights; ++unit) {
-        // This unit is decoded while the last one's products run and the next one is read.
+        // This unit is decoded while the last one's products run.
+        if (!kReadsAhead && unit > 0) read_unit(unit);
         const Unit decoded[2] = {decoder.decode(codes[0]), decoder.decode(codes[1])};
-        if (unit + 1 < kColumns / kUnitWeights) {
-          for (int i = 0; i < 2; ++i) codes[i] = read(i, unit + 1);
-        }
+        if (kReadsAhead) read_unit(unit + 1);
         uint32_t weights[2][4];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -283,11 +287,11 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
       ptx::pin(sums[i]);
       sums[i] *= units[i / 2 % 2];
     }
-    const TileWriter<T> writer(p, corner, bias);
+    const TileWriter<T> writer(p, tile, bias);
     // The next tile's factors travel while this one is stored.
-    tile += layout.clusters;
-    if (tile < layout.m_tiles * layout.n_tiles) {
-      corner = corner_of<kTileM>(tile, layout);
+    index += layout.clusters;
+    if (index < layout.m_tiles * layout.n_tiles) {
+      tile = tile_at(index, layout);
       scaler = Scaler(layout.factors, {row_in(0), row_in(1)});
       scaler.request(w, layout.factors, first_k);
     }

@@ -37,6 +37,10 @@ BITROOF_HOST_DEVICE constexpr int swizzle_bytes(Codes codes, int tile_m) {
 struct Layout {
   uint32_t m_tiles, n_tiles;
   int tile_n;
+  // The copy engine is slow to fill rows past a tensor's end, so tiles are all but equal and its
+  // boxes no taller than they. The rest of a stage holds anything; those sums are dropped.
+  RowShares m_shares, n_shares;
+  int copied_bytes;  // of each stage
   uint32_t band;      // see tile_position
   uint32_t clusters;  // in the grid; each takes every `clusters`th tile
   int split;          // blocks of a cluster, along K

@@ -24,16 +24,20 @@ int most_resident(const Schedule& schedule) {
   return tile_m == 256 ? 1 : (max_groups(tile_m) + 1) * kGroupThreads / block_threads(schedule);
 }
 
-bool is_persistent(const Shape& shape, const Schedule& schedule) { return schedule.split == 1 && shape.stores_pairs; }
+bool stores_directly(const Shape& shape, const Schedule& schedule) { return schedule.split == 1 && shape.stores_pairs; }
 
-Layout make_layout(const Shape& shape, const Schedule& schedule) {
+Layout make_layout(const Shape& shape, const Schedule& schedule, const Device& device) {
   constexpr int kBandRows = 2048;
   const Codes codes = shape.instance().codes;
   const auto tile_m = static_cast<int>(schedule.tile_m);
   const int columns = stage_columns(codes, tile_m);
   Layout layout{};
   layout.m_tiles = static_cast<uint32_t>(ceil_div(shape.m, schedule.tile_m));
-  layout.n_tiles = static_cast<uint32_t>(ceil_div(shape.n, schedule.tile_n));
+  // Pairs of rows are stored together, and with many rows of x whole sectors should be.
+  const int unit = tile_m <= 64 ? 2 : 16;
+  layout.n_tiles = static_cast<uint32_t>(count_n_tiles(shape, schedule, device, unit));
+  layout.m_shares = RowShares(shape.m, layout.m_tiles);
+  layout.n_shares = RowShares(shape.n, layout.n_tiles, unit);
   layout.tile_n = static_cast<int>(schedule.tile_n);
   layout.band = static_cast<uint32_t>(kBandRows / tile_m);
   layout.clusters = layout.m_tiles * layout.n_tiles;
@@ -44,8 +48,9 @@ Layout make_layout(const Shape& shape, const Schedule& schedule) {
   layout.code_bytes = columns * shape.bits / 8;
   layout.code_pitch = swizzle_bytes(codes, tile_m) != 0 ? layout.code_bytes : layout.code_bytes | 16;
   layout.stage_bytes = 2 * tile_m * columns + layout.tile_n * layout.code_pitch;
+  layout.copied_bytes = 2 * layout.m_shares.count(0) * columns + layout.n_shares.count(0) * layout.code_pitch;
   layout.stores_pairs = shape.stores_pairs;
-  const int sum_bytes = is_persistent(shape, schedule) ? 0 : round_up(tile_m / 8, layout.split) * product_threads(schedule) * 16;
+  const int sum_bytes = stores_directly(shape, schedule) ? 0 : round_up(tile_m / 8, layout.split) * product_threads(schedule) * 16;
   layout.barrier_offset = traits_of(codes).table_bytes + std::max(layout.stages * layout.stage_bytes, sum_bytes);
   layout.shared_bytes = layout.barrier_offset + 8 * (2 * layout.stages + product_threads(schedule) / 32);
   return layout;
@@ -56,7 +61,7 @@ Layout make_layout(const Shape& shape, const Schedule& schedule) {
 int choose_stages(const Shape& shape, Schedule schedule, const Device& device) {
   constexpr int kCodeBytesInFlight = 48 << 10;
   schedule.stages = 1;
-  const Layout layout = make_layout(shape, schedule);
+  const Layout layout = make_layout(shape, schedule, device);
   const int together = load_of(device, layout.clusters, schedule.split, 0, most_resident(schedule)).together;
   const int wanted = std::clamp(kCodeBytesInFlight / (together * layout.tile_n * layout.code_bytes), 4, 6);
   const int spare = traits_of(shape.instance().codes).table_bytes + 256 + kReservedSharedBytes;
@@ -67,14 +72,16 @@ int choose_stages(const Shape& shape, Schedule schedule, const Device& device) {
 }
 
 std::optional<Schedule> estimate(const Shape& shape, const Device& device, int tile_m, int tile_n, int split) {
-  const int64_t tiles = ceil_div<int64_t>(shape.m, tile_m) * ceil_div<int64_t>(shape.n, tile_n);
-  if (tiles > kMaxIndex || device.clusters[0][static_cast<size_t>(split - 1)] == 0) return std::nullopt;
+  if (ceil_div<int64_t>(shape.m, tile_m) * ceil_div<int64_t>(shape.n, tile_n) > kMaxIndex || device.clusters[0][static_cast<size_t>(split - 1)] == 0) return std::nullopt;
   Schedule schedule{.variant = shape.line, .tile_m = tile_m, .tile_n = tile_n, .split = split};
   schedule.stages = choose_stages(shape, schedule, device);
-  const Layout layout = make_layout(shape, schedule);
+  const Layout layout = make_layout(shape, schedule, device);
   if (schedule.stages < 2 || layout.shared_bytes > device.block_shared_bytes || split > layout.steps) return std::nullopt;
+  const int64_t tiles = layout.clusters;
   const Load load = load_of(device, tiles, split, layout.shared_bytes, most_resident(schedule));
-  schedule.blocks = is_persistent(shape, schedule) ? std::min(tiles, int64_t{load.together} * device.processors) : tiles * split;
+  // A block that has a processor to itself stays, so that its ring never runs dry.
+  const bool stays = stores_directly(shape, schedule) && load.together == 1;
+  schedule.blocks = stays ? std::min<int64_t>(tiles, device.processors) : tiles * split;
 
   const Instance& instance = shape.instance();
   const CodeTraits traits = traits_of(instance.codes);
@@ -91,7 +98,7 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, int t
   const double sums = warps * tile_m / 128;
   const double finish_us = split == 1 ? C[42] * sums : C[43] + C[44] * sums + C[45] * split / 8;
   const double busy_us = waves * own_columns * column_cycles / device.cycles_per_us;
-  const double tile_bytes = (2.0 * static_cast<double>(std::min<int64_t>(tile_m, shape.m)) + tile_n * shape.bytes_per_weight) * own_columns;
+  const double tile_bytes = (2.0 * layout.m_shares.count(0) + layout.n_shares.count(0) * shape.bytes_per_weight) * own_columns;
   const double l2_us = static_cast<double>(load.in_all) * tile_bytes / (C[46] * 30 * device.cycles_per_us);
   schedule.cost_us = C[47] + C[48] * traits.table_bytes / 32768 * load.together + waves * finish_us + (split > 1 ? (std::ceil(waves) - 1) * C[50] : 0) +
                      soft_max({memory_us(shape, device) * C[49], busy_us, l2_us});
@@ -128,16 +135,16 @@ Status run_wgmma(const Problem& p, const Schedule& schedule, const Device& devic
   using namespace wgmma;
   const Shape shape = shape_of(p, schedule.variant);
   const auto tile_m = static_cast<int>(schedule.tile_m);
-  Layout layout = make_layout(shape, schedule);
+  Layout layout = make_layout(shape, schedule, device);
   layout.factors = factor_layout(p.w);
-  if (is_persistent(shape, schedule)) layout.clusters = std::min(layout.clusters, static_cast<uint32_t>(schedule.blocks));
+  if (stores_directly(shape, schedule)) layout.clusters = std::min(layout.clusters, static_cast<uint32_t>(schedule.blocks));
   const DeviceScope scope(context.device);
   BITROOF_TRY(scope.status());
   CUtensorMap x_map;
   CUtensorMap code_map;
-  BITROOF_TRY(encode_map({p.x.data, 2, shape.m, shape.k, 2 * p.x.row_stride, tile_m, kBoxColumns, 2 * kBoxColumns}, x_map));
+  BITROOF_TRY(encode_map({p.x.data, 2, shape.m, shape.k, 2 * p.x.row_stride, layout.m_shares.count(0), kBoxColumns, 2 * kBoxColumns}, x_map));
   BITROOF_TRY(encode_map({p.w.codes, 1, shape.n, ceil_div<int64_t>(shape.k * shape.bits, 8), p.w.row_stride_bits / 8,
-                          layout.tile_n, layout.code_pitch, swizzle_bytes(shape.instance().codes, tile_m)},
+                          layout.n_shares.count(0), layout.code_pitch, swizzle_bytes(shape.instance().codes, tile_m)},
                          code_map));
   Entry& entry = p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(shape.line, tile_m)
                                            : find_entry<BITROOF_F16>(shape.line, tile_m);
