@@ -151,4 +151,4 @@ def test_llama(backend, format):
     assert decoding
     assert {kernel for _, kernel in planned} <= set(backend.kernels)
     if backend.kernels != ("portable",) and format != "orbit4":
-        assert all("few_rows" in kernel for kernel in decoding), decoding
+        assert not any("general" in kernel for kernel in decoding), decoding

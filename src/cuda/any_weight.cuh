@@ -1,7 +1,8 @@
 // Reads any case of the weight model straight from global memory, eight weights at a time.
 #pragma once
 
-#include "cuda/tiles.cuh"
+#include "cuda/pairs.cuh"
+#include "format/weight.h"
 
 namespace bitroof::cuda {
 

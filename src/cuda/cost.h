@@ -80,7 +80,7 @@ inline Load load_of(const Device& device, int64_t clusters, int split, int share
 inline int64_t count_n_tiles(const Shape& shape, const Schedule& schedule, const Device& device, int64_t unit) {
   const int64_t tiles = ceil_div(shape.n, schedule.tile_n);
   const int64_t round = device.clusters[0][static_cast<size_t>(schedule.split - 1)];
-  if (shape.m > schedule.tile_m || 2 * tiles <= round || (schedule.split > 2 && tiles > round)) return tiles;
+  if (C[92] > 0 || shape.m > schedule.tile_m || 2 * tiles <= round || (schedule.split > 2 && tiles > round)) return tiles;
   return std::min(round_up(tiles, round), ceil_div(shape.n, unit));
 }
 

@@ -10,8 +10,8 @@
 // that a lane has to itself, which is cheaper if the kernel can give it the matching inputs.
 #pragma once
 
+#include "cuda/code_unit.cuh"
 #include "cuda/instances.h"
-#include "cuda/pairs.cuh"
 
 namespace bitroof::cuda {
 
@@ -170,30 +170,10 @@ struct Decoder<T, Codes::kE5m2> : ByteDecoder<Decoder<T, Codes::kE5m2>> {
   }
 };
 
-BITROOF_DEVICE float finite_magnitude(float value) { return isinf(value) ? 0.0F : fabsf(value); }
-
-// The largest finite |value| of any code. The whole warp calls it.
-BITROOF_DEVICE float largest_code_value(const Weight& w) {
-  float largest = 0;
-  for (int code = lane_index(); code < 1 << w.bits; code += kWarpSize) {
-    largest = fmaxf(largest, finite_magnitude(code_value(w, code)));
-  }
-  return max_over_lanes<kWarpSize>(largest);
-}
-
 // A table of 32-bit entries with one copy in each bank, so that lookups never conflict.
 struct LookupDecoder : DecoderBase {
   static constexpr int kEntryBytes = 4 * kWarpSize;
   uint32_t own_copy = 0;
-
-  // Integers and FP8 are exact as they are. A table is scaled to fit f16's range, with its largest
-  // value on a power of two, which leaves a table of two opposite values exact.
-  BITROOF_DEVICE void choose_unit(const Weight& w, float largest_value) {
-    constexpr float kTableTop = 256;
-    const bool rescale = w.code_type == BITROOF_CODE_TABLE && largest_value > 0x1p-100F;
-    unit = rescale ? largest_value / kTableTop : 1.0F;
-    largest = rescale ? kTableTop : largest_value;
-  }
 
   template <class EntryOf>
   BITROOF_DEVICE void fill(uint32_t table, int threads, int entries, EntryOf entry_of) {
@@ -223,8 +203,12 @@ struct PairLookupDecoder : LookupDecoder {
   BITROOF_DEVICE void prepare(const Weight& w, uint32_t table, int threads) {
     float value = w.code_type == BITROOF_CODE_TABLE ? to_wide_float(w.table.dtype, own_entry)
                                                     : integer_value(w, lane_index() % kValues);
-    choose_unit(w, max_over_lanes<kValues>(fabsf(value)));
-    value = __fdividef(value, unit);
+    largest = kValues;
+    if (w.code_type == BITROOF_CODE_TABLE) {
+      unit = small_table_unit<T>(value, kValues);
+      largest = kTableTop;
+      value /= unit;
+    }
     fill(table, threads, kValues * kValues, [&](int codes) {
       return Pairs<T>::make(__shfl_sync(kAllLanes, value, codes % kValues),
                             __shfl_sync(kAllLanes, value, codes / kValues));
@@ -295,28 +279,57 @@ struct Decoder<T, Codes::kLookup4> : PairLookupDecoder<T, 4> {
   using PairLookupDecoder<T, 4>::PairLookupDecoder;
 };
 
-// One lookup a weight, with the width a run-time value. Reads up to a word past the unit.
-template <class T>
-struct Decoder<T, Codes::kLookupAnyWidth> : LookupDecoder {
-  int bits;
-
-  BITROOF_DEVICE explicit Decoder(const Weight& w) : bits(w.bits) {}
-
-  BITROOF_DEVICE void prepare(const Weight& w, uint32_t table, int threads) {
-    choose_unit(w, largest_code_value(w));
-    fill(table, threads, 1 << bits, [&](int code) { return Pairs<T>::both(code_value(w, code) / unit); });
-  }
+// For the decoders whose width is a run-time value. Reads up to a word past the unit.
+class AnyWidthReader {
+ public:
+  BITROOF_DEVICE explicit AnyWidthReader(const Weight& w) : bits(w.bits) {}
 
   // Each register begins with a pair's two codes.
   BITROOF_DEVICE Unit read(SharedRow<false> row, int index) const {
     Unit codes;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const int bit = (8 * j + 2 * lane_in_quad()) * bits;
-      const int word = 4 * (index * bits + bit / 32);
+      const uint32_t bit = (8 * j + 2 * lane_in_quad()) * bits;
+      const int word = 4 * (index * bits + static_cast<int>(bit / 32));
       codes.pairs[j] = __funnelshift_r(row.read<uint32_t>(word), row.read<uint32_t>(word + 4), bit);
     }
     return codes;
+  }
+
+ protected:
+  int bits;
+};
+
+// Integers of up to 7 bits go into the mantissa of the power of two whose last place is 1.
+template <class T>
+struct Decoder<T, Codes::kIntAnyWidth> : DecoderBase, AnyWidthReader {
+  static constexpr bool kHasOffset = true;
+  uint32_t mask, offset_pair;
+
+  BITROOF_DEVICE explicit Decoder(const Weight& w) : AnyWidthReader(w) {
+    largest = static_cast<float>(1 << bits);
+    offset = (kIsBf16<T> ? 128.0F : 1024.0F) + (w.code_type == BITROOF_CODE_SIGNED ? largest / 2 : 0.0F);
+    offset_pair = kept(Pairs<T>::both(offset));
+    mask = kept(((1U << bits) - 1) * 0x10001);
+  }
+
+  BITROOF_DEVICE Unit decode(Unit codes) const {
+    for (uint32_t& pair : codes.pairs) {
+      pair = ptx::mask_and_flip(ptx::permute(pair, pair << (16 - bits), 0x7610), mask, offset_pair);
+    }
+    return codes;
+  }
+};
+
+// One lookup a weight.
+template <class T>
+struct Decoder<T, Codes::kLookupAnyWidth> : LookupDecoder, AnyWidthReader {
+  BITROOF_DEVICE explicit Decoder(const Weight& w) : AnyWidthReader(w) {}
+
+  BITROOF_DEVICE void prepare(const Weight& w, uint32_t table, int threads) {
+    unit = code_unit<T>(w);
+    largest = largest_code_value(w) / unit;
+    fill(table, threads, 1 << bits, [&](int code) { return Pairs<T>::both(code_value(w, code) / unit); });
   }
 
   BITROOF_DEVICE Unit decode(Unit codes) const {

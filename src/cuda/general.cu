@@ -6,8 +6,9 @@
 #include <algorithm>
 
 #include "cuda/any_weight.cuh"
-#include "cuda/decoders.cuh"
+#include "cuda/code_unit.cuh"
 #include "cuda/kernels.h"
+#include "cuda/tiles.cuh"
 
 namespace bitroof::cuda {
 namespace {
@@ -20,7 +21,7 @@ struct TensorCoreProduct {
   static constexpr int kRows = kRowsPerQuad;
   static constexpr int kTileM = kColumns;
   static constexpr int kWarps = kWarpCount;
-  static constexpr bool kNeedsRowUnit = !kIsBf16<T>;
+  using Operand = T;
   float sums[kRows / 2][kTileM / 8][4] = {};
 
   static BITROOF_DEVICE uint4 load_inputs(const Matrix& x, int64_t m, int k) {
@@ -66,7 +67,7 @@ struct FloatProduct {
   static constexpr int kRows = kRowsPerQuad;
   static constexpr int kTileM = kColumns;
   static constexpr int kWarps = kWarpCount;
-  static constexpr bool kNeedsRowUnit = false;
+  using Operand = float;
   float sums[kRows][kTileM] = {};
 
   BITROOF_DEVICE void add(const Run (&weights)[kRows], const Matrix& x, int64_t first_m, int k) {
@@ -98,24 +99,23 @@ struct FloatProduct {
 // A row with one scale and no shift enters the product as exact codes, and is scaled at the end.
 BITROOF_DEVICE bool scales_after_sum(const Weight& w) { return !is_grouped(w) && !has_shift(w); }
 
-// For each row of the tile, what its weights are divided by before they are rounded to f16.
-template <int kTileN, int kThreads>
-BITROOF_DEVICE void find_row_units(const Weight& w, int first_n, float* row_units) {
-  constexpr int kLanes = kThreads / kTileN;
-  const int row = static_cast<int>(threadIdx.x) / kLanes;
-  const int n = min(first_n + row, static_cast<int>(w.n) - 1);
-  const float largest = largest_code_value(w);
-  float bound = largest;
-  if (!scales_after_sum(w)) {
-    bound = 0;
+// What row n's weights are divided by before they are rounded to T. Whole warps call it, with
+// kLanes lanes to each row.
+template <class T, int kLanes>
+BITROOF_DEVICE float find_row_unit(const Weight& w, int n) {
+  if constexpr (std::is_same_v<T, float>) {
+    return 1.0F;
+  } else {
+    if (scales_after_sum(w)) return code_unit<T>(w);
+    if (kIsBf16<T>) return 1.0F;
+    const float largest = largest_code_value(w);
+    float bound = 0;
     for (int64_t group = threadIdx.x % kLanes; group < w.scale.values.cols; group += kLanes) {
       const Affine affine = load_affine(w, n, static_cast<int>(group * w.scale.group_cols));
       bound = fmaxf(bound, fabsf(affine.scale) * largest + fabsf(affine.shift));
     }
+    return f16_row_unit(max_over_lanes<kLanes>(bound));
   }
-  bound = max_over_lanes<kLanes>(bound);
-  if (threadIdx.x % kLanes == 0) row_units[row] = f16_row_unit(bound);
-  __syncthreads();
 }
 
 template <class Product>
@@ -129,15 +129,18 @@ BITROOF_DEVICE void multiply_tile(const Problem& p, const float* code_values, in
   __shared__ float partial_sums[Product::kWarps][Product::kTileM][kTileN + 4];
   const Weight& w = p.w;
   const int warp = static_cast<int>(threadIdx.x) / kWarpSize;
-  const auto row_unit = [&](int row) { return Product::kNeedsRowUnit ? row_units[row] : 1.0F; };
-  if constexpr (Product::kNeedsRowUnit) find_row_units<kTileN, kThreads>(w, first_n, row_units);
+  constexpr int kRowLanes = kThreads / kTileN;
+  const int unit_row = static_cast<int>(threadIdx.x) / kRowLanes;
+  const float unit = find_row_unit<typename Product::Operand, kRowLanes>(w, min(first_n + unit_row, static_cast<int>(w.n) - 1));
+  if (threadIdx.x % kRowLanes == 0) row_units[unit_row] = unit;
+  __syncthreads();
 
   RowReader readers[Product::kRows];
   const int own_k = lane_in_quad() * kRunLength;
 #pragma unroll
   for (int i = 0; i < Product::kRows; ++i) {
     const int row = 8 * i + quad_index();
-    readers[i].start(w, min(first_n + row, static_cast<int>(w.n) - 1), 1.0F / row_unit(row),
+    readers[i].start(w, min(first_n + row, static_cast<int>(w.n) - 1), 1.0F / row_units[row],
                      scales_after_sum(w));
   }
   Product product;
@@ -173,7 +176,7 @@ BITROOF_DEVICE void multiply_tile(const Problem& p, const float* code_values, in
          m += kThreads / kTileN) {
       float sum = 0;
       for (const auto& part : partial_sums) sum += part[m][row];
-      store(p.y, first_m + m, n, sum * row_unit(row) * scale + bias);
+      store(p.y, first_m + m, n, sum * row_units[row] * scale + bias);
     }
   }
   __syncthreads();

@@ -4,7 +4,6 @@
 
 #include "cuda/decoders.cuh"
 #include "cuda/factors.cuh"
-#include "cuda/tiles.cuh"
 
 namespace bitroof::cuda {
 
@@ -81,10 +80,6 @@ class GroupScaler {
   static BITROOF_DEVICE uint32_t spread(uint32_t pair, int half) {
     const auto both = bit_cast<Native>(pair);
     return bit_cast<uint32_t>(half == 0 ? Native(both.x, both.x) : Native(both.y, both.y));
-  }
-
-  static BITROOF_DEVICE float invert_power_of_two(float value) {
-    return bit_cast<float>(0x7F000000 - bit_cast<uint32_t>(value));
   }
 
   BITROOF_DEVICE void convert_batch(const Weight& w, const FactorLayout& layout, const Decoder<T, kCodes>& decoder) {

@@ -19,7 +19,8 @@ enum class Codes : uint8_t {
   kLookup2,
   kLookup3,
   kLookup4,
-  kLookupAnyWidth
+  kLookupAnyWidth,
+  kIntAnyWidth
 };
 
 struct Instance {
@@ -34,8 +35,10 @@ inline constexpr std::array kInstances{
     Instance{Codes::kInt4, 32},
     Instance{Codes::kInt8, 0},
     Instance{Codes::kInt8, 32},
+    Instance{Codes::kInt8, 16},
     Instance{Codes::kE4m3, 0},
     Instance{Codes::kE4m3, 128},
+    Instance{Codes::kE4m3, 32},
     Instance{Codes::kE5m2, 0},
     Instance{Codes::kLookup2, 0},
     Instance{Codes::kLookup2, 128},
@@ -44,6 +47,9 @@ inline constexpr std::array kInstances{
     Instance{Codes::kLookup4, 0},
     Instance{Codes::kLookup4, 32},
     Instance{Codes::kLookup4, 16},
+    Instance{Codes::kIntAnyWidth, 64},
+    Instance{Codes::kIntAnyWidth, 16},
+    Instance{Codes::kLookupAnyWidth, 0},
     Instance{Codes::kLookupAnyWidth, 64},
     Instance{Codes::kLookupAnyWidth, 16},
 };
@@ -64,6 +70,7 @@ BITROOF_HOST_DEVICE constexpr CodeTraits traits_of(Codes codes) {
     case Codes::kLookup2: return {2, 16 * kEntryBytes, 1.7};
     case Codes::kLookup3: return {3, 64 * kEntryBytes, 2.1};
     case Codes::kLookup4: return {4, 256 * kEntryBytes, 1.5};
+    case Codes::kIntAnyWidth: return {0, 0, 4.0};
     default: return {0, 256 * kEntryBytes, 6.0};
   }
 }
@@ -73,6 +80,7 @@ inline bool decodes(Codes codes, const Weight& w) {
   if (bits != 0 && bits != w.bits) return false;
   switch (codes) {
     case Codes::kInt4: return is_integer(w);
+    case Codes::kIntAnyWidth: return is_integer(w) && w.bits < 8;
     case Codes::kInt8: return w.code_type == BITROOF_CODE_SIGNED;
     case Codes::kE4m3: return w.code_type == BITROOF_CODE_E4M3;
     case Codes::kE5m2: return w.code_type == BITROOF_CODE_E5M2;

@@ -60,4 +60,15 @@ BITROOF_DEVICE float max_over_lanes(float value) {
   return value;
 }
 
+BITROOF_DEVICE uint32_t min_over_lanes(uint32_t value) {
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) value = min(value, __shfl_xor_sync(kAllLanes, value, step));
+  return value;
+}
+
+// For 2^-126 to 2^126.
+BITROOF_DEVICE float invert_power_of_two(float value) {
+  return bit_cast<float>(0x7F000000 - bit_cast<uint32_t>(value));
+}
+
 }  // namespace bitroof::cuda

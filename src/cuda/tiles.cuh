@@ -1,8 +1,7 @@
-// Where a tile of the output lies, and the range that a row's weights are given in f16.
+// Where a tile of the output lies.
 #pragma once
 
-#include "cuda/pairs.cuh"
-#include "format/kernel.h"
+#include "cuda/ptx.cuh"
 
 namespace bitroof::cuda {
 
@@ -22,13 +21,6 @@ BITROOF_DEVICE TilePosition<Index> tile_position(Index tile, Index m_tiles, Inde
   const Index in_band = tile - first_m * n_tiles;
   const Index height = min(band, m_tiles - first_m);
   return {first_m + in_band % height, in_band / height};
-}
-
-// What to divide a row by so that `bound`, its largest |weight|, lands near the top of f16's range.
-// Scales far outside that range are common, and a power of two costs no accuracy.
-BITROOF_DEVICE float f16_row_unit(float bound) {
-  const float power = bit_cast<float>(bit_cast<uint32_t>(bound) & 0x7F800000);
-  return fminf(fmaxf(power * 0x1p-14F, 0x1p-126F), 0x1p113F);
 }
 
 }  // namespace bitroof::cuda

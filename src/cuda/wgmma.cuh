@@ -10,6 +10,7 @@
 
 #include "cuda/group_scaler.cuh"
 #include "cuda/ptx_hopper.cuh"
+#include "cuda/tiles.cuh"
 #include "cuda/wgmma.h"
 
 namespace bitroof::cuda::wgmma {

@@ -74,7 +74,7 @@ int choose_stages(const Shape& shape, Schedule schedule, const Device& device) {
 std::optional<Schedule> estimate(const Shape& shape, const Device& device, int tile_m, int tile_n, int split) {
   if (ceil_div<int64_t>(shape.m, tile_m) * ceil_div<int64_t>(shape.n, tile_n) > kMaxIndex || device.clusters[0][static_cast<size_t>(split - 1)] == 0) return std::nullopt;
   Schedule schedule{.variant = shape.line, .tile_m = tile_m, .tile_n = tile_n, .split = split};
-  schedule.stages = choose_stages(shape, schedule, device);
+  schedule.stages = C[91] > 0 ? int(C[91]) : choose_stages(shape, schedule, device);
   const Layout layout = make_layout(shape, schedule, device);
   if (schedule.stages < 2 || layout.shared_bytes > device.block_shared_bytes || split > layout.steps) return std::nullopt;
   const int64_t tiles = layout.clusters;
