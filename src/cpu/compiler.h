@@ -75,15 +75,16 @@ struct Quad {
 };
 #endif
 
-// A hint that never faults, so the address may lie outside the buffer.
+// Fetches into L2, which has room for more outstanding misses than L1. It never faults, so the
+// address may lie outside the buffer.
 BITROOF_INLINE void prefetch([[maybe_unused]] const void* base, [[maybe_unused]] int64_t offset) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the buffer.
   [[maybe_unused]] const auto* address = reinterpret_cast<const char*>(
       reinterpret_cast<uintptr_t>(base) + static_cast<uintptr_t>(offset));
 #if defined(__GNUC__) || defined(__clang__)
-  __builtin_prefetch(address);
+  __builtin_prefetch(address, 0, 2);
 #elif defined(BITROOF_X86)
-  _mm_prefetch(address, _MM_HINT_T0);
+  _mm_prefetch(address, _MM_HINT_T1);
 #endif
 }
 
