@@ -49,8 +49,8 @@ struct FewRowsLayout {
 // A panel is `lanes` rows of x, transposed: one vector for each word of a row.
 struct ManyRowsLayout {
   static constexpr int64_t kChunkWords = 256;  // of each row of W, decoded at a time
-  static constexpr int64_t kMostTileM = 128;
-  static constexpr int64_t kMostTileN = 384;
+  static constexpr int64_t kMostTileM = 256;
+  static constexpr int64_t kMostTileN = 192;
 
   // An odd number of chunks, so that the same chunk of each panel falls in different cache sets.
   static int64_t panel_words(int64_t k, int pack, int lanes) {
