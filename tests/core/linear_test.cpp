@@ -1,8 +1,10 @@
 // Every CPU row of the kernel table, against the f64 reference.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "calls.h"
 #include "cpu/compiler.h"
@@ -81,6 +83,21 @@ class Linear : public testing::TestWithParam<std::string> {
     EXPECT_TRUE(y.is_intact());
   }
 
+  static void check_every_fp8_code() {
+    for (const int32_t type : {BITROOF_CODE_E4M3, BITROOF_CODE_E5M2}) {
+      TestWeight w(256, 64, type, 8);
+      for (uint32_t code = 0; code < 256; ++code) w.set_code(code, code % 61, code);
+      const Array x(BITROOF_BF16, 1, w.k);
+      const Array y(BITROOF_BF16, 1, w.n);
+      x.fill_bits(kBf16One);
+      ASSERT_TRUE(run(w, x, y));
+      for (int64_t code = 0; code < 256; ++code) {
+        const double value = w.code_value(code, code % 61);
+        EXPECT_TRUE(std::isnan(value) ? std::isnan(y.at(0, code)) : y.at(0, code) == value) << code;
+      }
+    }
+  }
+
   struct Shape {
     int64_t m, n, k;
   };
@@ -142,22 +159,11 @@ class FlushingSubnormals {
 #endif
 };
 
-TEST_P(Linear, DecodesEveryFp8CodeEvenWhenSubnormalsAreFlushed) {
-  for (const int32_t type : {BITROOF_CODE_E4M3, BITROOF_CODE_E5M2}) {
-    TestWeight w(256, 64, type, 8);
-    for (uint32_t code = 0; code < 256; ++code) w.set_code(code, code % 61, code);
-    const Array x(BITROOF_BF16, 1, w.k);
-    const Array y(BITROOF_BF16, 1, w.n);
-    x.fill_bits(kBf16One);
-    {
-      [[maybe_unused]] const FlushingSubnormals flushing;
-      ASSERT_TRUE(run(w, x, y));
-    }
-    for (int64_t code = 0; code < 256; ++code) {
-      const double value = w.code_value(code, code % 61);
-      EXPECT_TRUE(std::isnan(value) ? std::isnan(y.at(0, code)) : y.at(0, code) == value) << code;
-    }
-  }
+TEST_P(Linear, DecodesEveryFp8Code) { check_every_fp8_code(); }
+
+TEST_P(Linear, DecodesEveryFp8CodeWhenSubnormalsAreFlushed) {
+  [[maybe_unused]] const FlushingSubnormals flushing;
+  check_every_fp8_code();
 }
 
 TEST_P(Linear, KeepsNanInItsRowAndColumnAndGivesZeroRowsTheBias) {
@@ -202,6 +208,38 @@ TEST_P(Linear, SumsAVeryLongRowAccurately) {
   ASSERT_TRUE(run(w, x, y));
   const double sum = 188160 * 127 * x.at(0, 0);
   EXPECT_NEAR(y.at(0, 0), sum, sum * 0x1p-17 + rounding_error(y.matrix().dtype, sum));
+}
+
+// Activations of one sign are the hard case for a kernel that applies the shift to their sum.
+TEST_P(Linear, IsAsAccurateInF32AsDequantizingFirst) {
+  if (multiplies_in_bf16()) GTEST_SKIP() << "this kernel takes only bf16";
+  Random random(4);
+  TestWeight w(64, 4096, BITROOF_CODE_UNSIGNED, 4);
+  for (int64_t i = 0; i < w.n * w.k; ++i) w.set_code(i / w.k, i % w.k, random.between(0, 15));
+  w.scale = {Array(BITROOF_F32, w.n, 32), 1, 128};
+  w.scale.values.randomize(random);
+  w.shift = {Array(BITROOF_F32, w.n, 32), 1, 128};
+  w.shift.values.fill_bits(std::bit_cast<uint32_t>(7.5F));
+  w.shift_is_zero_point = true;
+  const Array x(BITROOF_F32, 1, w.k);
+  const Array y(BITROOF_F32, 1, w.n);
+  x.randomize(random);
+  for (int64_t k = 0; k < w.k; ++k) x.set_bits(0, k, x.bits(0, k) & 0x7FFFFFFF);
+  ASSERT_TRUE(run(w, x, y));
+
+  double squared_error = 0;
+  double dense_squared_error = 0;
+  for (int64_t n = 0; n < w.n; ++n) {
+    double exact = 0;
+    std::array<float, 16> lanes{};
+    for (int64_t k = 0; k < w.k; ++k) {
+      exact += x.at(0, k) * w.at(n, k).value;
+      lanes[k % 16] += static_cast<float>(x.at(0, k)) * static_cast<float>(w.at(n, k).value);
+    }
+    squared_error += std::pow(y.at(0, n) - exact, 2);
+    dense_squared_error += std::pow(std::accumulate(lanes.begin(), lanes.end(), 0.0F) - exact, 2);
+  }
+  EXPECT_LE(std::sqrt(squared_error / dense_squared_error), 1.5);
 }
 
 TEST_P(Linear, ReachesRowsBeyond32BitOffsets) {

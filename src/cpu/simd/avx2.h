@@ -254,9 +254,14 @@ class WideCodes {
 
  private:
   BITROOF_INLINE Floats vector(const uint8_t* codes) const {
+    if constexpr (kLookUp) {
+      // On Zen 3, a gather takes a third longer than these plain loads.
+      const auto word = read_unaligned<uint64_t>(codes);
+      const auto at = [&](int i) { return values_[word >> (i * bits_) & ((1U << bits_) - 1)]; };
+      return {_mm256_setr_ps(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7))};
+    }
     const __m256i windows = _mm256_shuffle_epi8(repeat_16_bytes(codes), spread_);
     const __m256i code = _mm256_and_si256(_mm256_srlv_epi32(windows, skip_), mask_);
-    if constexpr (kLookUp) return {_mm256_i32gather_ps(values_, code, sizeof(float))};
     return {_mm256_cvtepi32_ps(_mm256_sub_epi32(_mm256_xor_si256(code, sign_), sign_))};
   }
 
