@@ -148,9 +148,6 @@ TEST(Planner, KeepsItsChoiceForThePlannedScratchAndForAnyThreads) {
     const Plan plan = plan_for(problem, device, limit);
     EXPECT_LE(plan.scratch_bytes, limit);
     EXPECT_STREQ(kernel_for(problem, features, limit), plan.kernel->name);
-    // Where x may pass through scratch in slabs, their size still follows the limit.
-    const bool may_stage = !is_identity(problem.w.transform) || !has_aligned_rows(problem.x, 16);
-    if (may_stage && limit < 64 * problem.x.rows * (problem.x.cols + 4096)) continue;
     const Plan again = plan_for(problem, device, plan.scratch_bytes);
     EXPECT_STREQ(again.kernel->name, plan.kernel->name);
     EXPECT_LE(again.scratch_bytes, plan.scratch_bytes);
