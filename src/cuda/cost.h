@@ -76,14 +76,6 @@ inline Load load_of(const Device& device, int64_t clusters, int split, int share
   return {full_waves > 0 ? resident : last, full_waves * resident + last};
 }
 
-// Tiles along N, in whole units of rows. Shorter ones can give every processor as many blocks.
-inline int64_t count_n_tiles(const Shape& shape, const Schedule& schedule, const Device& device, int64_t unit) {
-  const int64_t tiles = ceil_div(shape.n, schedule.tile_n);
-  const int64_t round = device.clusters[0][static_cast<size_t>(schedule.split - 1)];
-  if (C[92] > 0 || shape.m > schedule.tile_m || 2 * tiles <= round || (schedule.split > 2 && tiles > round)) return tiles;
-  return std::min(round_up(tiles, round), ceil_div(shape.n, unit));
-}
-
 inline void keep_cheaper(std::optional<Schedule>& best, const Schedule& candidate) {
   if (!best || candidate.cost_us < best->cost_us) best = candidate;
 }

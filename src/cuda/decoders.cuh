@@ -48,40 +48,62 @@ struct DecoderBase {
 template <class T, Codes kCodes>
 struct Decoder;
 
-template <class T>
-struct Decoder<T, Codes::kInt4> : DecoderBase {
+// Integers of 2 or 4 bits. One dot product takes the byte that begins with a pair's codes and
+// multiplies it so that each lands in the mantissa of its own half, at the bit that is worth 1.
+template <class T, int kBits>
+struct SpreadDecoder : DecoderBase {
   static constexpr bool kHasOffset = true;
   static constexpr bool kOffsetIsSmall = kIsBf16<T>;
+  static constexpr int kPlace = kBits - 1;
+  static constexpr uint32_t kSpread = 0x8000 | 1U << kPlace;
+  using Words = std::conditional_t<kBits == 4, uint4, uint2>;
   uint32_t offset_pair;
-  uint32_t own_bytes = kept(0x40U + 0x11 * lane_in_quad());
+  uint32_t own_place = kept(kBits == 4 ? 0x40U + 0x11 * lane_in_quad() : 4U * lane_in_quad());
 
-  BITROOF_DEVICE explicit Decoder(const Weight& w) {
-    // Codes go into the mantissa of the power of two whose bit 3 is worth 1. Flipping the sign bit
-    // of a signed code adds 8, so the offset is also the mask to flip.
-    offset = (kIsBf16<T> ? 16.0F : 128.0F) + (w.code_type == BITROOF_CODE_SIGNED ? 8.0F : 0.0F);
+  BITROOF_DEVICE explicit SpreadDecoder(const Weight& w) {
+    largest = 1 << kBits;
+    // Flipping a signed code's top bit adds half the range, so the offset is also the mask to flip.
+    offset = static_cast<float>((kIsBf16<T> ? 128 : 1024) >> kPlace) + (w.code_type == BITROOF_CODE_SIGNED ? largest / 2 : 0.0F);
     offset_pair = kept(Pairs<T>::both(offset));
-    largest = 15;
   }
 
   template <class Row>
-  BITROOF_DEVICE uint4 read(Row row, int index) const {
-    return row.template read<uint4>(16 * index);
+  BITROOF_DEVICE Words read(Row row, int index) const {
+    return row.template read<Words>(4 * kBits * index);
   }
 
   BITROOF_DEVICE Unit decode(uint4 words) const {
-    const uint32_t low = ptx::permute(words.x, words.y, own_bytes);
-    const uint32_t high = ptx::permute(words.z, words.w, own_bytes);
+    const uint32_t low = ptx::permute(words.x, words.y, own_place);
+    const uint32_t high = ptx::permute(words.z, words.w, own_place);
     return {pair(low, 0), pair(low, 1), pair(high, 0), pair(high, 1)};
   }
 
-  BITROOF_DEVICE uint32_t pair_of(const uint32_t* words, int index) const { return pair(words[index / 4], index % 4); }
+  BITROOF_DEVICE Unit decode(uint2 words) const {
+    const uint32_t low = words.x >> own_place;
+    const uint32_t high = words.y >> own_place;
+    return {pair(low, 0), pair(low, 2), pair(high, 0), pair(high, 2)};
+  }
+
+  BITROOF_DEVICE uint32_t pair_of(const uint32_t* words, int index) const {
+    const int bit = 2 * kBits * index;
+    return pair(words[bit / 32] >> bit % 8, bit % 32 / 8);
+  }
 
   BITROOF_DEVICE uint32_t pair(uint32_t word, int byte) const {
-    // byte · 0x8008 has the low nibble at bit 3 and the high one at bit 19.
-    const uint32_t factors = 0x8008U << 16 * (byte % 2);
+    const uint32_t factors = kSpread << 16 * (byte % 2);
     const uint32_t spread = byte < 2 ? __dp2a_lo(factors, word, 0U) : __dp2a_hi(factors, word, 0U);
-    return ptx::mask_and_flip(spread, 0x00780078, offset_pair);
+    return ptx::mask_and_flip(spread, ((1U << kBits) - 1) * 0x10001 << kPlace, offset_pair);
   }
+};
+
+template <class T>
+struct Decoder<T, Codes::kInt2> : SpreadDecoder<T, 2> {
+  using SpreadDecoder<T, 2>::SpreadDecoder;
+};
+
+template <class T>
+struct Decoder<T, Codes::kInt4> : SpreadDecoder<T, 4> {
+  using SpreadDecoder<T, 4>::SpreadDecoder;
 };
 
 // Self::convert turns two codes, arranged by the permutation Self::kPattern, into their values.

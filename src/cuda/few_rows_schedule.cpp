@@ -8,6 +8,14 @@
 namespace bitroof::cuda {
 namespace few_rows {
 
+int64_t count_n_tiles(const Shape& shape, const Schedule& schedule, const Device& device) {
+  const int64_t tiles = ceil_div(shape.n, schedule.tile_n);
+  // Shorter tiles can give every processor the same number of blocks.
+  const int64_t round = device.clusters[0][static_cast<size_t>(schedule.split - 1)];
+  if (shape.m > schedule.tile_m || 2 * tiles <= round || schedule.split > 2) return tiles;
+  return std::min(round_up(tiles, round), shape.n);
+}
+
 Layout make_layout(const Shape& shape, const Schedule& schedule, const Device& device) {
   const Codes codes = shape.instance().codes;
   const auto tile_n = static_cast<int>(schedule.tile_n);
@@ -16,7 +24,7 @@ Layout make_layout(const Shape& shape, const Schedule& schedule, const Device& d
   const auto rows_m = static_cast<int>(std::min(shape.m, schedule.tile_m));
   Layout layout{};
   layout.m_tiles = static_cast<uint32_t>(ceil_div(shape.m, schedule.tile_m));
-  layout.n_tiles = static_cast<uint32_t>(count_n_tiles(shape, schedule, device, 1));
+  layout.n_tiles = static_cast<uint32_t>(count_n_tiles(shape, schedule, device));
   layout.shares = RowShares(shape.n, layout.n_tiles);
   layout.k_warps_log2 = std::countr_zero(static_cast<unsigned>(k_warps));
   layout.split_log2 = std::countr_zero(static_cast<unsigned>(schedule.split));
@@ -51,6 +59,7 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, int t
   const Instance& instance = shape.instance();
   const CodeTraits traits = traits_of(instance.codes);
   const Load load = load_of(device, tiles, split, layout.shared_bytes, kResidentBlocks);
+  schedule.resident = load.together;
   const double chunk = chunk_columns(instance.codes);
   const double spans = instance.span == 0 ? 0 : std::max(chunk / instance.span, 1.0);
   const double halves = static_cast<double>(schedule.tile_m) / 8;
@@ -94,9 +103,7 @@ Status run_few_rows(const Problem& p, const Schedule& schedule, const Device& de
   Entry& entry = p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(shape.line, tile_m)
                                            : find_entry<BITROOF_F16>(shape.line, tile_m);
   const int64_t blocks = int64_t{layout.m_tiles} * layout.n_tiles * schedule.split;
-  // With room for a third block, the next kernel's would start early and pile up unevenly.
-  const int shared_bytes = std::max(layout.shared_bytes, device.processor_shared_bytes / (kResidentBlocks + 1));
-  return launch(entry, {blocks, kThreads, shared_bytes, schedule.split}, device, context, {&p, &layout});
+  return launch(entry, {blocks, kThreads, layout.shared_bytes, schedule.split, C[93] > 0 ? 2 : schedule.resident}, device, context, {&p, &layout});
 }
 
 }  // namespace bitroof::cuda

@@ -4,7 +4,7 @@
 #include "cuda/kernels.h"
 
 namespace bitroof::cuda {
-double C[100]{0.108,0,200,2.18,1.71,1.95,0.624,0.467,4.53,0,1.15,1.07,0.554,1.11,5.66,1.63,3.19,1.75,7.69,0.296,0,0.98,0.716,0,0,1.12,0,0,0,0,0.421,0.778,1.37,1.9,0.923,0.437,1.79,0,1.58,0.453,0.49,0.00931,0.352,0.276,1.21,0.0575,1.07,2.6,0.433,1.02,1.19,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,1.9,2.12,3.41,2.32,3.39,3.77,2.27,12,8,0,0,0,0,0,0,0,0,0,0,0};
+double C[100]{0.108,0,200,2.18,1.71,1.95,0.624,0.467,4.53,0,1.15,1.07,0.554,1.11,5.66,1.63,3.19,1.75,7.69,0.296,0,0.98,0.716,0,0,1.12,0,0,0,0,0.421,0.778,1.37,1.9,0.923,0.437,1.79,0,1.58,0.453,0.49,0.00931,0.352,0.276,1.21,0.0575,1.07,2.6,0.433,1.02,1.19,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,1.9,2.12,3.41,2.32,3.39,3.77,2.27,12,8,2.0,0,0,0,0,0,0,0,0,0,0};
 namespace gemv {
 
 int items_per_tile(const Shape& shape) {
@@ -31,7 +31,7 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, int64
   const double block_cycles = items * item_cycles + C[3] * traits.table_bytes / 100 + C[4] * 100;
   const double waves = static_cast<double>(load.in_all) / load.together;
   const double rounds = waves * ceil_div(items, warps);
-  Schedule schedule{.variant = shape.line, .blocks = blocks, .warps = warps};
+  Schedule schedule{.variant = shape.line, .blocks = blocks, .warps = warps, .resident = load.together};
   schedule.cost_us = C[5] + C[6] * traits.table_bytes / 32768 +
                      soft_max({memory_us(shape, device), static_cast<double>(load.in_all) * block_cycles / device.cycles_per_us,
                                rounds * (C[7] + C[8] * item_cycles / device.cycles_per_us)});
@@ -71,7 +71,7 @@ Status run_gemv(const Problem& p, const Schedule& schedule, const Device& device
   const Shape shape = shape_of(p, schedule.variant);
   const Layout layout{RowShares(shape.n, schedule.blocks), items_per_tile(shape), Divisor(items_per_tile(shape)),
                       factor_layout(p.w)};
-  return launch(find_entry(p.x.dtype, shape.line), {schedule.blocks, 32 * schedule.warps, shared_bytes(shape, schedule.blocks)},
+  return launch(find_entry(p.x.dtype, shape.line), {schedule.blocks, 32 * schedule.warps, shared_bytes(shape, schedule.blocks), 1, C[93] > 0 || schedule.resident > 3 ? 0 : schedule.resident},
                 device, context, {&p, &layout});
 }
 

@@ -20,7 +20,8 @@ enum class Codes : uint8_t {
   kLookup3,
   kLookup4,
   kLookupAnyWidth,
-  kIntAnyWidth
+  kIntAnyWidth,
+  kInt2
 };
 
 struct Instance {
@@ -40,8 +41,8 @@ inline constexpr std::array kInstances{
     Instance{Codes::kE4m3, 128},
     Instance{Codes::kE4m3, 32},
     Instance{Codes::kE5m2, 0},
+    Instance{Codes::kInt2, 128},
     Instance{Codes::kLookup2, 0},
-    Instance{Codes::kLookup2, 128},
     Instance{Codes::kLookup3, 0},
     Instance{Codes::kLookup3, 128},
     Instance{Codes::kLookup4, 0},
@@ -63,6 +64,7 @@ struct CodeTraits {
 BITROOF_HOST_DEVICE constexpr CodeTraits traits_of(Codes codes) {
   constexpr int kEntryBytes = 128;  // one copy in each bank
   switch (codes) {
+    case Codes::kInt2: return {2, 0, 1.9};
     case Codes::kInt4: return {4, 0, 1.9};
     case Codes::kInt8: return {8, 0, 2.3};
     case Codes::kE4m3: return {8, 0, 3.2};
@@ -79,6 +81,7 @@ inline bool decodes(Codes codes, const Weight& w) {
   const int bits = traits_of(codes).bits;
   if (bits != 0 && bits != w.bits) return false;
   switch (codes) {
+    case Codes::kInt2:
     case Codes::kInt4: return is_integer(w);
     case Codes::kIntAnyWidth: return is_integer(w) && w.bits < 8;
     case Codes::kInt8: return w.code_type == BITROOF_CODE_SIGNED;

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <array>
 
 namespace bitroof::cuda {
@@ -40,7 +41,9 @@ Status launch(Entry& entry, const LaunchShape& shape, const Device& device, cons
               std::initializer_list<const void*> arguments) {
   const DeviceScope scope(context.device);
   BITROOF_TRY(scope.status());
-  if (shape.shared_bytes > 0) BITROOF_TRY(raise_shared_limit(entry, device, context.device));
+  const int too_much_for_another = shape.resident > 0 ? device.processor_shared_bytes / (shape.resident + 1) : 0;
+  const int shared_bytes = std::max(shape.shared_bytes, too_much_for_another);
+  if (shared_bytes > 0) BITROOF_TRY(raise_shared_limit(entry, device, context.device));
 
   std::array<cudaLaunchAttribute, 2> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -51,7 +54,7 @@ Status launch(Entry& entry, const LaunchShape& shape, const Device& device, cons
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(shape.blocks));
   config.blockDim = dim3(static_cast<unsigned>(shape.threads));
-  config.dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes);
+  config.dynamicSmemBytes = static_cast<size_t>(shared_bytes);
   config.stream = static_cast<cudaStream_t>(context.stream);
   config.attrs = attributes.data();
   // Code compiled for an older architecture has no wait in it, whatever it runs on.

@@ -15,6 +15,9 @@ struct LaunchShape {
   int threads = 0;
   int shared_bytes = 0;
   int cluster = 1;
+  // If not 0, no processor takes more blocks at once. Blocks that start while the previous kernel
+  // runs would otherwise pile up on the processors that it leaves free.
+  int resident = 0;
 };
 
 // A __global__ function, and the devices on which its shared memory limit has been raised.

@@ -22,24 +22,18 @@ BITROOF_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// An L2 policy: lines that are read once should be the first to leave.
-BITROOF_DEVICE uint64_t cache_policy(bool read_once) {
-  uint64_t policy;
+// Copies the map's box at (col, row), with zeros outside the tensor, and reports its bytes. Lines
+// that are read once are the first to leave L2. Others go without a hint, as any slows shared reads.
+BITROOF_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int col, int row, uint32_t barrier, bool read_once) {
+#define BITROOF_COPY(setup, hint, policy)                                                          \
+  asm volatile("{ " setup "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" hint \
+               " [%0], [%1, {%2, %3}], [%4]" policy "; }" ::"r"(to), "l"(&map), "r"(col), "r"(row), "r"(barrier) : "memory")
   if (read_once) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    BITROOF_COPY(".reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once; ", ".L2::cache_hint", ", once");
   } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    BITROOF_COPY("", "", "");
   }
-  return policy;
-}
-
-// Copies the map's box at (col, row), with zeros outside the tensor, and reports its bytes.
-BITROOF_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int col, int row, uint32_t barrier, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(&map), "r"(col), "r"(row), "r"(barrier), "l"(policy)
-      : "memory");
+#undef BITROOF_COPY
 }
 
 // Like __syncthreads, for the block's first `threads` threads.

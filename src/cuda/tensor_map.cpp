@@ -6,7 +6,6 @@
 #include <array>
 
 namespace bitroof::cuda {
-extern double C[100];
 namespace {
 
 CUtensorMapSwizzle swizzle_of(int bytes) {
@@ -32,9 +31,7 @@ Status encode_map(const BoxedMatrix& matrix, CUtensorMap& map) {
   // A single row may have any stride, but the map insists on an aligned one.
   const auto pitch = static_cast<cuuint64_t>(matrix.rows == 1 ? 16 : matrix.pitch);
   const std::array<cuuint32_t, 2> every_element{1, 1};
-  // Fetching the next box's part of a row along with this one's keeps memory pages open.
-  const auto promotion = matrix.element_bytes == 1 && matrix.box_cols >= 128 && C[90] == 0 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                                                                            : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  const auto promotion = matrix.fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   const CUresult result =
       encode(&map, matrix.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
              const_cast<void*>(matrix.data), sizes.data(), &pitch, box.data(), every_element.data(),

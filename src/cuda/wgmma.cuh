@@ -64,8 +64,6 @@ BITROOF_DEVICE void load_tiles(const Block& block, const CUtensorMap& x_map, con
   const Layout& layout = block.layout;
   ptx::prefetch_map(code_map);
   ptx::prefetch_map(x_map);
-  const uint64_t code_policy = ptx::cache_policy(layout.m_tiles == 1);
-  const uint64_t x_policy = ptx::cache_policy(false);
   Cursor cursor;
 #pragma unroll 1
   for (uint32_t index = block.first_tile; index < layout.m_tiles * layout.n_tiles; index += layout.clusters) {
@@ -78,10 +76,10 @@ BITROOF_DEVICE void load_tiles(const Block& block, const CUtensorMap& x_map, con
       // On a new barrier, the lap before the first counts as complete.
       ptx::barrier_wait(cursor.free(block.barriers), cursor.lap ^ 1);
       ptx::barrier_arrive_expecting(filled, layout.copied_bytes);
-      ptx::copy_box(stage + 2 * kTileM * kColumns, code_map, step * layout.code_bytes, tile.n, filled, code_policy);
+      ptx::copy_box(stage + 2 * kTileM * kColumns, code_map, step * layout.code_bytes, tile.n, filled, layout.m_tiles == 1);
 #pragma unroll
       for (int col = 0; col < kColumns; col += kBoxColumns) {
-        ptx::copy_box(stage + 2 * kTileM * col, x_map, step * kColumns + col, tile.m, filled, x_policy);
+        ptx::copy_box(stage + 2 * kTileM * col, x_map, step * kColumns + col, tile.m, filled, false);
       }
     }
   }

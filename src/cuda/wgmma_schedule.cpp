@@ -26,7 +26,7 @@ int most_resident(const Schedule& schedule) {
 
 bool stores_directly(const Shape& shape, const Schedule& schedule) { return schedule.split == 1 && shape.stores_pairs; }
 
-Layout make_layout(const Shape& shape, const Schedule& schedule, const Device& device) {
+Layout make_layout(const Shape& shape, const Schedule& schedule) {
   constexpr int kBandRows = 2048;
   const Codes codes = shape.instance().codes;
   const auto tile_m = static_cast<int>(schedule.tile_m);
@@ -35,7 +35,7 @@ Layout make_layout(const Shape& shape, const Schedule& schedule, const Device& d
   layout.m_tiles = static_cast<uint32_t>(ceil_div(shape.m, schedule.tile_m));
   // Pairs of rows are stored together, and with many rows of x whole sectors should be.
   const int unit = tile_m <= 64 ? 2 : 16;
-  layout.n_tiles = static_cast<uint32_t>(count_n_tiles(shape, schedule, device, unit));
+  layout.n_tiles = static_cast<uint32_t>(ceil_div(shape.n, schedule.tile_n));
   layout.m_shares = RowShares(shape.m, layout.m_tiles);
   layout.n_shares = RowShares(shape.n, layout.n_tiles, unit);
   layout.tile_n = static_cast<int>(schedule.tile_n);
@@ -59,11 +59,10 @@ Layout make_layout(const Shape& shape, const Schedule& schedule, const Device& d
 // Enough stages to keep memory busy, and no more: a deep ring delays its own first stage. They give
 // way to a further resident block while three are left.
 int choose_stages(const Shape& shape, Schedule schedule, const Device& device) {
-  constexpr int kCodeBytesInFlight = 48 << 10;
   schedule.stages = 1;
-  const Layout layout = make_layout(shape, schedule, device);
+  const Layout layout = make_layout(shape, schedule);
   const int together = load_of(device, layout.clusters, schedule.split, 0, most_resident(schedule)).together;
-  const int wanted = std::clamp(kCodeBytesInFlight / (together * layout.tile_n * layout.code_bytes), 4, 6);
+  const int wanted = layout.code_bytes >= 128 && together * layout.tile_n == kGroupRows ? 6 : 4;
   const int spare = traits_of(shape.instance().codes).table_bytes + 256 + kReservedSharedBytes;
   for (int resident = together;; --resident) {
     const int fitting = (device.processor_shared_bytes / resident - spare) / layout.stage_bytes;
@@ -75,10 +74,11 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, int t
   if (ceil_div<int64_t>(shape.m, tile_m) * ceil_div<int64_t>(shape.n, tile_n) > kMaxIndex || device.clusters[0][static_cast<size_t>(split - 1)] == 0) return std::nullopt;
   Schedule schedule{.variant = shape.line, .tile_m = tile_m, .tile_n = tile_n, .split = split};
   schedule.stages = C[91] > 0 ? int(C[91]) : choose_stages(shape, schedule, device);
-  const Layout layout = make_layout(shape, schedule, device);
+  const Layout layout = make_layout(shape, schedule);
   if (schedule.stages < 2 || layout.shared_bytes > device.block_shared_bytes || split > layout.steps) return std::nullopt;
   const int64_t tiles = layout.clusters;
   const Load load = load_of(device, tiles, split, layout.shared_bytes, most_resident(schedule));
+  schedule.resident = load.together;
   // A block that has a processor to itself stays, so that its ring never runs dry.
   const bool stays = stores_directly(shape, schedule) && load.together == 1;
   schedule.blocks = stays ? std::min<int64_t>(tiles, device.processors) : tiles * split;
@@ -135,20 +135,22 @@ Status run_wgmma(const Problem& p, const Schedule& schedule, const Device& devic
   using namespace wgmma;
   const Shape shape = shape_of(p, schedule.variant);
   const auto tile_m = static_cast<int>(schedule.tile_m);
-  Layout layout = make_layout(shape, schedule, device);
+  Layout layout = make_layout(shape, schedule);
   layout.factors = factor_layout(p.w);
   if (stores_directly(shape, schedule)) layout.clusters = std::min(layout.clusters, static_cast<uint32_t>(schedule.blocks));
   const DeviceScope scope(context.device);
   BITROOF_TRY(scope.status());
+  // That keeps memory pages open on a long stream, but delays the first stage of a short one.
+  const bool fetches_ahead = layout.code_bytes >= 128 && layout.split == 1;
   CUtensorMap x_map;
   CUtensorMap code_map;
   BITROOF_TRY(encode_map({p.x.data, 2, shape.m, shape.k, 2 * p.x.row_stride, layout.m_shares.count(0), kBoxColumns, 2 * kBoxColumns}, x_map));
   BITROOF_TRY(encode_map({p.w.codes, 1, shape.n, ceil_div<int64_t>(shape.k * shape.bits, 8), p.w.row_stride_bits / 8,
-                          layout.n_shares.count(0), layout.code_pitch, swizzle_bytes(shape.instance().codes, tile_m)},
+                          layout.n_shares.count(0), layout.code_pitch, swizzle_bytes(shape.instance().codes, tile_m), fetches_ahead},
                          code_map));
   Entry& entry = p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(shape.line, tile_m)
                                            : find_entry<BITROOF_F16>(shape.line, tile_m);
-  const LaunchShape grid{int64_t{layout.clusters} * layout.split, block_threads(schedule), layout.shared_bytes, layout.split};
+  const LaunchShape grid{int64_t{layout.clusters} * layout.split, block_threads(schedule), layout.shared_bytes, layout.split, C[93] > 0 ? 0 : schedule.resident};
   return launch(entry, grid, device, context, {&p, &layout, &x_map, &code_map});
 }
 

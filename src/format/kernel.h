@@ -58,6 +58,7 @@ struct Schedule {
   int stages = 0;
   int64_t blocks = 0;
   int warps = 0;
+  int resident = 0;  // blocks on each processor
 };
 
 struct Kernel {
