@@ -68,10 +68,10 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, int t
                              100 * C[14] + C[15] * rows_m * layout.x_pitch / 100;
   const double block_cycles = ceil_div(layout.steps, split) * step_cycles + 1000 * C[16] + C[17] * traits.table_bytes / 100 + C[18] * rows_m * 10;
   const double busy_us = static_cast<double>(load.in_all) * block_cycles / device.cycles_per_us *
-                         (load.together == 1 ? 1 + C[19] : 1) * (schedule.stages == 2 ? 1 + C[20] : 1);
+                         (load.together == 1 ? 1 + C[19] : 1) * (schedule.stages == 2 ? 1.3 : 1);
   const double x_bytes = static_cast<double>(tiles) * rows_m * 2 * static_cast<double>(shape.k);
   const double l2_us = (shape.weights() * shape.bytes_per_weight * layout.m_tiles + x_bytes) / (C[21] * 20 * device.processors * device.cycles_per_us);
-  schedule.cost_us = C[22] + (split > 1 ? C[23] + C[24] * split * rows_m / 64 : 0) +
+  schedule.cost_us = C[22] + (split > 2 ? C[23] : 0) +
                      soft_max({memory_us(shape, device) * C[25], busy_us, l2_us});
   return schedule;
 }
@@ -103,7 +103,7 @@ Status run_few_rows(const Problem& p, const Schedule& schedule, const Device& de
   Entry& entry = p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(shape.line, tile_m)
                                            : find_entry<BITROOF_F16>(shape.line, tile_m);
   const int64_t blocks = int64_t{layout.m_tiles} * layout.n_tiles * schedule.split;
-  return launch(entry, {blocks, kThreads, layout.shared_bytes, schedule.split, C[93] > 0 ? 2 : schedule.resident}, device, context, {&p, &layout});
+  return launch(entry, {blocks, kThreads, layout.shared_bytes, schedule.split, schedule.resident}, device, context, {&p, &layout});
 }
 
 }  // namespace bitroof::cuda

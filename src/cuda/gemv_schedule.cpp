@@ -27,14 +27,14 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, int64
   const CodeTraits traits = traits_of(shape.instance().codes);
   const Load load = load_of(device, blocks, 1, shared, kResidentWarps / warps);
   const int items = items_per_block(shape, blocks);
-  const double item_cycles = item_columns(shape.instance().codes) * (C[0] * issues(shape.instance().codes) + (traits.table_bytes > 0 ? C[1] : 0)) + C[2];
+  const double item_cycles = item_columns(shape.instance().codes) * (traits.table_bytes > 0 ? C[9] * issues(shape.instance().codes) : C[0] * issues(shape.instance().codes)) + C[2];
   const double block_cycles = items * item_cycles + C[3] * traits.table_bytes / 100 + C[4] * 100;
   const double waves = static_cast<double>(load.in_all) / load.together;
   const double rounds = waves * ceil_div(items, warps);
   Schedule schedule{.variant = shape.line, .blocks = blocks, .warps = warps, .resident = load.together};
   schedule.cost_us = C[5] + C[6] * traits.table_bytes / 32768 +
-                     soft_max({memory_us(shape, device), static_cast<double>(load.in_all) * block_cycles / device.cycles_per_us,
-                               rounds * (C[7] + C[8] * item_cycles / device.cycles_per_us)});
+                     soft_max({memory_us(shape, device) * C[1], static_cast<double>(load.in_all) * block_cycles / device.cycles_per_us,
+                               rounds * (C[7] + C[8] * item_cycles / device.cycles_per_us) * (load.together * warps < 12 ? 1 : C[26])});
   return schedule;
 }
 
@@ -71,7 +71,7 @@ Status run_gemv(const Problem& p, const Schedule& schedule, const Device& device
   const Shape shape = shape_of(p, schedule.variant);
   const Layout layout{RowShares(shape.n, schedule.blocks), items_per_tile(shape), Divisor(items_per_tile(shape)),
                       factor_layout(p.w)};
-  return launch(find_entry(p.x.dtype, shape.line), {schedule.blocks, 32 * schedule.warps, shared_bytes(shape, schedule.blocks), 1, C[93] > 0 || schedule.resident > 3 ? 0 : schedule.resident},
+  return launch(find_entry(p.x.dtype, shape.line), {schedule.blocks, 32 * schedule.warps, shared_bytes(shape, schedule.blocks), 1, schedule.resident > 3 ? 0 : schedule.resident},
                 device, context, {&p, &layout});
 }
 

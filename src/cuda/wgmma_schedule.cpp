@@ -73,10 +73,11 @@ int choose_stages(const Shape& shape, Schedule schedule, const Device& device) {
 std::optional<Schedule> estimate(const Shape& shape, const Device& device, int tile_m, int tile_n, int split) {
   if (ceil_div<int64_t>(shape.m, tile_m) * ceil_div<int64_t>(shape.n, tile_n) > kMaxIndex || device.clusters[0][static_cast<size_t>(split - 1)] == 0) return std::nullopt;
   Schedule schedule{.variant = shape.line, .tile_m = tile_m, .tile_n = tile_n, .split = split};
-  schedule.stages = C[91] > 0 ? int(C[91]) : choose_stages(shape, schedule, device);
+  schedule.stages = choose_stages(shape, schedule, device);
   const Layout layout = make_layout(shape, schedule);
   if (schedule.stages < 2 || layout.shared_bytes > device.block_shared_bytes || split > layout.steps) return std::nullopt;
   const int64_t tiles = layout.clusters;
+  if (tile_n == kGroupRows && tiles > 2 * device.processors) return std::nullopt;
   const Load load = load_of(device, tiles, split, layout.shared_bytes, most_resident(schedule));
   schedule.resident = load.together;
   // A block that has a processor to itself stays, so that its ring never runs dry.
@@ -92,11 +93,11 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, int t
   const double tensor = tile_m / 32.0;
   const double shared = C[34] * tensor + C[35] * (traits.table_bytes > 0 ? 1 : 0) + C[36] * shape.bits / 8;
   const double warps = load.together * groups;
-  const double column_cycles = soft_max({warps * issue, warps * tensor * C[37], warps * shared, C[38] * issue + C[39] * tensor + C[40]}) * (schedule.stages < 4 ? 1 + C[41] * (4 - schedule.stages) : 1);
+  const double column_cycles = soft_max({warps * issue, warps * shared, C[38] * issue + C[39] * tensor + C[40]}) * (schedule.stages == 2 ? 1.3 : 1);
   const double waves = static_cast<double>(load.in_all) / load.together;
   const double own_columns = ceil_div(layout.steps, split) * columns;
   const double sums = warps * tile_m / 128;
-  const double finish_us = split == 1 ? C[42] * sums : C[43] + C[44] * sums + C[45] * split / 8;
+  const double finish_us = split == 1 ? C[42] * sums : C[43] + C[44] * sums + (split > 2 ? C[45] : 0);
   const double busy_us = waves * own_columns * column_cycles / device.cycles_per_us;
   const double tile_bytes = (2.0 * layout.m_shares.count(0) + layout.n_shares.count(0) * shape.bytes_per_weight) * own_columns;
   const double l2_us = static_cast<double>(load.in_all) * tile_bytes / (C[46] * 30 * device.cycles_per_us);
@@ -150,7 +151,7 @@ Status run_wgmma(const Problem& p, const Schedule& schedule, const Device& devic
                          code_map));
   Entry& entry = p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(shape.line, tile_m)
                                            : find_entry<BITROOF_F16>(shape.line, tile_m);
-  const LaunchShape grid{int64_t{layout.clusters} * layout.split, block_threads(schedule), layout.shared_bytes, layout.split, C[93] > 0 ? 0 : schedule.resident};
+  const LaunchShape grid{int64_t{layout.clusters} * layout.split, block_threads(schedule), layout.shared_bytes, layout.split, schedule.resident};
   return launch(entry, grid, device, context, {&p, &layout, &x_map, &code_map});
 }
 
