@@ -1,21 +1,22 @@
 find_package(CUDAToolkit REQUIRED)
+# Unreachable and unused code is normal in kernels that are templates.
 set(cuda_options --compress-mode=size --diag-suppress=128,177)
 
 target_sources(bitroof_core PRIVATE
   backend.cpp device.cpp launch.cpp
   align.cu dequantize.cu general.cu transform.cu
-  gemv_schedule.cpp gemv.cu
-  few_rows_schedule.cpp few_rows_bf16.cu few_rows_f16.cu)
+  gemv/schedule.cpp gemv/kernel.cu
+  few_rows/schedule.cpp few_rows/bf16.cu few_rows/f16.cu)
 target_compile_definitions(bitroof_core PRIVATE BITROOF_WITH_CUDA)
 target_compile_options(bitroof_core PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 target_link_libraries(bitroof_core PUBLIC CUDA::cudart_static)
 
 if(BITROOF_CUDA_ARCHITECTURES MATCHES "90a")
-  add_library(bitroof_wgmma STATIC wgmma_bf16.cu wgmma_f16.cu)
+  add_library(bitroof_wgmma STATIC wgmma/bf16.cu wgmma/f16.cu)
   set_target_properties(bitroof_wgmma PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_include_directories(bitroof_wgmma PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_compile_options(bitroof_wgmma PRIVATE ${cuda_options})
-  target_sources(bitroof_core PRIVATE tensor_map.cpp wgmma_schedule.cpp)
+  target_sources(bitroof_core PRIVATE wgmma/schedule.cpp wgmma/tensor_map.cpp)
   target_compile_definitions(bitroof_core PRIVATE BITROOF_WITH_WGMMA)
   target_link_libraries(bitroof_core PUBLIC bitroof_wgmma)
 endif()

@@ -43,7 +43,8 @@ inline __device__ __noinline__ uint32_t load_word_at_edge(const Weight& w, int64
 
 // For kCount runs, `step` weights apart, from bit `bit` on. The loads are in flight together.
 template <int kCount>
-BITROOF_DEVICE void load_windows(const Weight& w, int64_t bit, int step, Window (&windows)[kCount]) {
+BITROOF_DEVICE void load_windows(const Weight& w, int64_t bit, int step,
+                                 Window (&windows)[kCount]) {
   const auto* codes = static_cast<const uint8_t*>(w.codes);
   const auto misalignment = static_cast<int>(reinterpret_cast<uintptr_t>(codes + (bit >> 3)) % 4);
   const int64_t first = (bit >> 3) - misalignment;
@@ -68,7 +69,8 @@ inline __device__ __noinline__ Affine load_affine(const Weight& w, int n, int k)
   return affine_at(w, n, k);
 }
 
-inline __device__ __noinline__ float scaled_alone(const Weight& w, int n, int k, float value, bool unscaled) {
+inline __device__ __noinline__ float scaled_alone(const Weight& w, int n, int k, float value,
+                                                  bool unscaled) {
   if (unscaled) return value;
   const Affine affine = load_affine(w, n, k);
   return affine.scale * value + affine.shift;
@@ -92,7 +94,8 @@ class RowReader {
   }
 
   // Weights k to k + 7 from their window, and zeros past the row's end. k never goes back.
-  BITROOF_DEVICE Run decode(const Weight& w, const float* code_values, const Window& window, int k) {
+  BITROOF_DEVICE Run decode(const Weight& w, const float* code_values, const Window& window,
+                            int k) {
     const auto row_length = static_cast<int>(w.k);
     const auto [low, high] = window.bits();
     const uint32_t halves[2] = {low, __funnelshift_rc(low, high, 4 * w.bits)};
@@ -108,7 +111,9 @@ class RowReader {
     }
 #pragma unroll
     for (int i = 0; i < kRunLength; ++i) {
-      run.values[i] = k + i < row_length ? factor_ * scaled_alone(w, n_, k + i, run.values[i], unscaled_) : 0.0F;
+      run.values[i] = k + i < row_length
+                          ? factor_ * scaled_alone(w, n_, k + i, run.values[i], unscaled_)
+                          : 0.0F;
     }
     return run;
   }
@@ -169,7 +174,8 @@ BITROOF_DEVICE void store_run(const Matrix& matrix, int64_t row, int col, const 
   if (matrix.col_stride != 1 || col + kRunLength > matrix.cols || !is_aligned(start, 16)) {
 #pragma unroll
     for (int i = 0; i < kRunLength; ++i) {
-      if (col + i < matrix.cols) store_float(start, matrix.dtype, i * matrix.col_stride, run.values[i]);
+      if (col + i < matrix.cols)
+        store_float(start, matrix.dtype, i * matrix.col_stride, run.values[i]);
     }
   } else if (matrix.dtype == BITROOF_F32) {
     uint4 halves[2];

@@ -13,8 +13,6 @@
 
 namespace bitroof::cuda {
 
-extern double C[100];
-
 // The driver keeps this much shared memory for each block.
 inline constexpr int kReservedSharedBytes = 1024;
 
@@ -35,9 +33,14 @@ inline Shape shape_of(const Problem& p, int line) {
   const Weight& w = p.w;
   const int factor_bytes =
       dtype_bytes(w.scale.values.dtype) + (has_shift(w) ? dtype_bytes(w.shift.values.dtype) : 0);
-  return Shape{p.x.rows, w.n, w.k, line, w.bits,
-               w.bits / 8.0 + factor_bytes / static_cast<double>(w.scale.group_rows * w.scale.group_cols),
-               p.y.dtype == p.x.dtype && w.n % 2 == 0 && has_aligned_rows(p.y, 4)};
+  return Shape{
+      p.x.rows,
+      w.n,
+      w.k,
+      line,
+      w.bits,
+      w.bits / 8.0 + factor_bytes / static_cast<double>(w.scale.group_rows * w.scale.group_cols),
+      p.y.dtype == p.x.dtype && w.n % 2 == 0 && has_aligned_rows(p.y, 4)};
 }
 
 // Nothing, if the tuned kernels cannot read the operands in place.
@@ -46,7 +49,14 @@ inline std::optional<Shape> shape_of(const Problem& p) {
   return line ? std::optional(shape_of(p, *line)) : std::nullopt;
 }
 
-inline double issues(Codes codes) { return C[80 + static_cast<int>(codes)]; }
+// Tables are filled anew by each block.
+inline double table_kib(const Shape& shape) {
+  return traits_of(shape.instance().codes).table_bytes / 1024.0;
+}
+
+inline double decode_cost(const Shape& shape) {
+  return traits_of(shape.instance().codes).decode_cost;
+}
 
 // Limits of like size overlap imperfectly, so together they cost more than the largest.
 inline double soft_max(std::initializer_list<double> limits) {
@@ -56,7 +66,8 @@ inline double soft_max(std::initializer_list<double> limits) {
 }
 
 inline double memory_us(const Shape& shape, const Device& device) {
-  return (shape.weights() * shape.bytes_per_weight + 2 * static_cast<double>(shape.m * (shape.n + shape.k))) /
+  return (shape.weights() * shape.bytes_per_weight +
+          2 * static_cast<double>(shape.m * (shape.n + shape.k))) /
          device.bytes_per_us;
 }
 
@@ -66,10 +77,14 @@ struct Load {
   int64_t in_all;
 };
 
-inline Load load_of(const Device& device, int64_t clusters, int split, int shared_bytes, int most_resident) {
-  const int resident = std::clamp(device.processor_shared_bytes / (shared_bytes + kReservedSharedBytes), 1,
-                                  std::min(most_resident, Device::kMostResident));
-  const auto room = [&](int blocks) { return device.clusters[static_cast<size_t>(blocks - 1)][static_cast<size_t>(split - 1)]; };
+inline Load load_of(const Device& device, int64_t clusters, int split, int shared_bytes,
+                    int most_resident) {
+  const int resident =
+      std::clamp(device.processor_shared_bytes / (shared_bytes + kReservedSharedBytes), 1,
+                 std::min(most_resident, Device::kMostResident));
+  const auto room = [&](int blocks) {
+    return device.clusters[static_cast<size_t>(blocks - 1)][static_cast<size_t>(split - 1)];
+  };
   const int64_t full_waves = (clusters - 1) / room(resident);
   int last = 1;
   while (room(last) < clusters - full_waves * room(resident)) ++last;

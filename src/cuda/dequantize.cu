@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(kThreads)
   for (int64_t segment = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kWarpSize;
        segment < w.n * segments_per_row; segment += warps) {
     const auto n = static_cast<int>(segment / segments_per_row);
-    const int k = static_cast<int>(segment % segments_per_row) * kSegment + lane_index() * kRunLength;
+    const int k =
+        static_cast<int>(segment % segments_per_row) * kSegment + lane_index() * kRunLength;
     RowReader reader;
     reader.start(w, n, 1.0F, false);
     Window windows[kRunsPerLane];
@@ -40,7 +41,8 @@ __global__ void __launch_bounds__(kThreads)
 
 Entry& dequantize_entry() { return entry_of<dequantize_kernel>(); }
 
-Status dequantize(const Weight& w, const Matrix& out, const Device& device, const Context& context) {
+Status dequantize(const Weight& w, const Matrix& out, const Device& device,
+                  const Context& context) {
   const int64_t segments = w.n * ceil_div<int64_t>(w.k, kSegment);
   const int64_t blocks =
       std::min(ceil_div<int64_t>(segments, kThreads / kWarpSize), int64_t{32} * device.processors);

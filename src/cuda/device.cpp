@@ -46,8 +46,9 @@ Status count_clusters(Device& device) {
     for (unsigned size = 2; size <= Device::kLargestCluster; ++size) {
       attribute.val.clusterDim = {size, 1, 1};
       config.gridDim = dim3(size);
-      BITROOF_TRY(check(cudaOccupancyMaxActiveClusters(&device.clusters[row][size - 1], function, &config),
-                        "counting clusters"));
+      BITROOF_TRY(
+          check(cudaOccupancyMaxActiveClusters(&device.clusters[row][size - 1], function, &config),
+                "counting clusters"));
     }
   }
   return BITROOF_OK;

@@ -2,7 +2,7 @@
 // converted, since converting waits for the load.
 #pragma once
 
-#include "cuda/instances.h"
+#include "cuda/indexing.h"
 #include "cuda/pairs.cuh"
 #include "format/kernel.h"
 
@@ -13,13 +13,14 @@ template <int kCount>
 class PendingFloats {
  public:
   // The grid's values in the given rows of one column.
-  BITROOF_DEVICE void request(const Grid& grid, const GridPitch& pitch, const uint32_t (&rows)[kCount],
-                              uint32_t col) {
+  BITROOF_DEVICE void request(const Grid& grid, const GridPitch& pitch,
+                              const uint32_t (&rows)[kCount], uint32_t col) {
     const char* column = static_cast<const char*>(grid.values.data) + uint64_t{col} * pitch.col;
     const auto load_all = [&](auto element) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        raw_[i] = *reinterpret_cast<const decltype(element)*>(column + uint64_t{rows[i]} * pitch.row);
+        raw_[i] =
+            *reinterpret_cast<const decltype(element)*>(column + uint64_t{rows[i]} * pitch.row);
       }
     };
     const int32_t dtype = grid.values.dtype;
@@ -58,7 +59,8 @@ class PendingBias {
   BITROOF_DEVICE void request(const Problem& p, const uint32_t (&rows)[kRows]) {
     if (p.bias.data == nullptr) return;
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) raw_[i] = load_raw(p.bias.data, p.bias.dtype, rows[i] * p.bias.stride);
+    for (int i = 0; i < kRows; ++i)
+      raw_[i] = load_raw(p.bias.data, p.bias.dtype, rows[i] * p.bias.stride);
   }
 
   [[nodiscard]] BITROOF_DEVICE float get(const Problem& p, int i) const {
@@ -148,7 +150,8 @@ BITROOF_DEVICE void add_columns(float (&sums)[4], uint32_t b0, uint32_t b1) {
 // sum + Σ x · (scale · value + shift) over one span, from Σ x · value and Σ x. With kOffset the
 // values in `product` still have `offset` added.
 template <bool kOffset>
-BITROOF_DEVICE float add_span(float sum, float product, float x_sum, Affine affine, float offset, bool shifted) {
+BITROOF_DEVICE float add_span(float sum, float product, float x_sum, Affine affine, float offset,
+                              bool shifted) {
   sum += affine.scale * (kOffset ? product - offset * x_sum : product);
   // Without a shift, an infinite input must not meet a factor of zero.
   return shifted ? sum + affine.shift * x_sum : sum;

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "cuda/any_weight.cuh"
-#include "cuda/code_unit.cuh"
+#include "cuda/decoders/code_unit.cuh"
 #include "cuda/kernels.h"
 #include "cuda/tiles.cuh"
 
@@ -78,7 +78,8 @@ struct FloatProduct {
 #pragma unroll
       for (int i = 0; i < kRunLength; ++i) {
 #pragma unroll
-        for (int row = 0; row < kRows; ++row) sums[row][m] += weights[row].values[i] * inputs.values[i];
+        for (int row = 0; row < kRows; ++row)
+          sums[row][m] += weights[row].values[i] * inputs.values[i];
       }
     }
   }
@@ -131,7 +132,8 @@ BITROOF_DEVICE void multiply_tile(const Problem& p, const float* code_values, in
   const int warp = static_cast<int>(threadIdx.x) / kWarpSize;
   constexpr int kRowLanes = kThreads / kTileN;
   const int unit_row = static_cast<int>(threadIdx.x) / kRowLanes;
-  const float unit = find_row_unit<typename Product::Operand, kRowLanes>(w, min(first_n + unit_row, static_cast<int>(w.n) - 1));
+  const float unit = find_row_unit<typename Product::Operand, kRowLanes>(
+      w, min(first_n + unit_row, static_cast<int>(w.n) - 1));
   if (threadIdx.x % kRowLanes == 0) row_units[unit_row] = unit;
   __syncthreads();
 
@@ -147,13 +149,15 @@ BITROOF_DEVICE void multiply_tile(const Problem& p, const float* code_values, in
   for (int k = warp * kTurn; k < w.k; k += Product::kWarps * kTurn) {
     Window windows[Product::kRows][kRuns];
 #pragma unroll
-    for (int i = 0; i < Product::kRows; ++i) readers[i].request(w, k + own_k, kWarpStep, windows[i]);
+    for (int i = 0; i < Product::kRows; ++i)
+      readers[i].request(w, k + own_k, kWarpStep, windows[i]);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int run_k = k + own_k + run * kWarpStep;
       Run weights[Product::kRows];
 #pragma unroll
-      for (int i = 0; i < Product::kRows; ++i) weights[i] = readers[i].decode(w, code_values, windows[i][run], run_k);
+      for (int i = 0; i < Product::kRows; ++i)
+        weights[i] = readers[i].decode(w, code_values, windows[i][run], run_k);
       product.add(weights, p.x, first_m, run_k);
     }
   }

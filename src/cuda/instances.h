@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <optional>
 
 #include "format/weight.h"
@@ -33,6 +32,7 @@ struct Instance {
 // A weight takes the first line that serves it.
 inline constexpr std::array kInstances{
     Instance{Codes::kInt4, 128},
+    Instance{Codes::kInt4, 64},
     Instance{Codes::kInt4, 32},
     Instance{Codes::kInt8, 0},
     Instance{Codes::kInt8, 32},
@@ -46,6 +46,7 @@ inline constexpr std::array kInstances{
     Instance{Codes::kLookup3, 0},
     Instance{Codes::kLookup3, 128},
     Instance{Codes::kLookup4, 0},
+    Instance{Codes::kLookup4, 64},
     Instance{Codes::kLookup4, 32},
     Instance{Codes::kLookup4, 16},
     Instance{Codes::kIntAnyWidth, 64},
@@ -56,24 +57,24 @@ inline constexpr std::array kInstances{
 };
 
 struct CodeTraits {
-  int bits;                  // 0: any
-  int table_bytes;           // of shared memory
-  double issues_per_weight;  // instructions, for the cost models
+  int bits;            // 0: any
+  int table_bytes;     // of shared memory
+  double decode_cost;  // for the cost models; about the instructions for each weight
 };
 
 BITROOF_HOST_DEVICE constexpr CodeTraits traits_of(Codes codes) {
   constexpr int kEntryBytes = 128;  // one copy in each bank
   switch (codes) {
-    case Codes::kInt2: return {2, 0, 1.9};
+    case Codes::kInt2: return {2, 0, 2.0};
     case Codes::kInt4: return {4, 0, 1.9};
-    case Codes::kInt8: return {8, 0, 2.3};
-    case Codes::kE4m3: return {8, 0, 3.2};
-    case Codes::kE5m2: return {8, 0, 2.3};
-    case Codes::kLookup2: return {2, 16 * kEntryBytes, 1.7};
-    case Codes::kLookup3: return {3, 64 * kEntryBytes, 2.1};
-    case Codes::kLookup4: return {4, 256 * kEntryBytes, 1.5};
-    case Codes::kIntAnyWidth: return {0, 0, 4.0};
-    default: return {0, 256 * kEntryBytes, 6.0};
+    case Codes::kInt8: return {8, 0, 2.4};
+    case Codes::kE4m3: return {8, 0, 3.3};
+    case Codes::kE5m2: return {8, 0, 2.6};
+    case Codes::kLookup2: return {2, 16 * kEntryBytes, 2.8};
+    case Codes::kLookup3: return {3, 64 * kEntryBytes, 3.5};
+    case Codes::kLookup4: return {4, 256 * kEntryBytes, 2.4};
+    case Codes::kIntAnyWidth: return {0, 0, 7.4};
+    default: return {0, 256 * kEntryBytes, 10.6};
   }
 }
 
@@ -96,73 +97,9 @@ inline bool fits_span(int span, const Weight& w) {
   return span != 0 && w.scale.group_cols % span == 0;
 }
 
-// Division by a run-time constant as a multiplication, exact for dividends below 2^30.
-class Divisor {
- public:
-  Divisor() = default;
-  explicit Divisor(int64_t divisor)
-      : shift_(static_cast<int>(std::bit_width(static_cast<uint64_t>(divisor - 1)))),
-        multiplier_(static_cast<uint32_t>(ceil_div(int64_t{1} << (31 + shift_), divisor))) {}
-
-  [[nodiscard]] BITROOF_HOST_DEVICE uint32_t divide(uint32_t dividend) const {
-    return static_cast<uint32_t>(uint64_t{2 * dividend} * multiplier_ >> 32) >> shift_;
-  }
-
- private:
-  int shift_ = 0;
-  uint32_t multiplier_ = 0;
-};
-
-// Rows dealt into runs whose lengths differ by at most one unit, but for a short last one.
-class RowShares {
- public:
-  RowShares() = default;
-  // Runs begin on multiples of `unit`. There are no more shares than units.
-  RowShares(int64_t rows, int64_t shares, int unit = 1)
-      : rows_(static_cast<int>(rows)), unit_(unit),
-        short_length_(static_cast<int>(ceil_div<int64_t>(rows, unit) / shares) * unit),
-        long_shares_(static_cast<int>(ceil_div<int64_t>(rows, unit) % shares)) {}
-
-  [[nodiscard]] BITROOF_HOST_DEVICE int first(uint32_t share) const {
-    const auto index = static_cast<int>(share);
-    return index * short_length_ + (index < long_shares_ ? index : long_shares_) * unit_;
-  }
-  [[nodiscard]] BITROOF_HOST_DEVICE int count(uint32_t share) const {
-    const int length = short_length_ + (static_cast<int>(share) < long_shares_ ? unit_ : 0);
-    return length < rows_ - first(share) ? length : rows_ - first(share);
-  }
-
- private:
-  int rows_ = 0;
-  int unit_ = 1;
-  int short_length_ = 0;
-  int long_shares_ = 0;
-};
-
-struct GridPitch {
-  uint32_t row, col;  // bytes
-};
-
-// The weight's grids, prepared so that finding a group's factors takes few instructions.
-struct FactorLayout {
-  Divisor group_rows, group_cols;
-  GridPitch scale, shift;
-  float lowest_centre, highest_centre;  // the range of integer codes; both 0 for other types
-};
-
+// The tuned kernels keep a grid's pitches in 32 bits.
 inline bool has_short_strides(const Grid& grid) {
   return std::max(grid.values.row_stride, grid.values.col_stride) < int64_t{1} << 30;
-}
-
-inline FactorLayout factor_layout(const Weight& w) {
-  const auto pitch_of = [](const Matrix& values) {
-    return GridPitch{static_cast<uint32_t>(values.row_stride * dtype_bytes(values.dtype)),
-                     static_cast<uint32_t>(values.col_stride * dtype_bytes(values.dtype))};
-  };
-  const float count = is_integer(w) ? static_cast<float>(1 << w.bits) : 1.0F;
-  const float lowest = w.code_type == BITROOF_CODE_SIGNED ? -count / 2 : 0.0F;
-  return {Divisor(w.scale.group_rows), Divisor(w.scale.group_cols), pitch_of(w.scale.values),
-          pitch_of(w.shift.values), lowest, lowest + count - 1};
 }
 
 // The line of kInstances for a product, if the tuned kernels can read its operands in place.

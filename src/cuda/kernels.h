@@ -28,7 +28,8 @@ Status transform(const Transform&, const Matrix& x, const Matrix& out, const Dev
                  const Context&);
 double transform_cost_us(const Matrix& x, const Device&);
 
-Status align_codes(const Weight&, void* out, int64_t row_stride_bits, const Device&, const Context&);
+Status align_codes(const Weight&, void* out, int64_t row_stride_bits, const Device&,
+                   const Context&);
 
 Status dequantize(const Weight&, const Matrix& out, const Device&, const Context&);
 

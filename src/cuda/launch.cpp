@@ -11,9 +11,10 @@ namespace {
 Status raise_shared_limit(Entry& entry, const Device& device, int ordinal) {
   const uint64_t bit = uint64_t{1} << ordinal;
   if ((entry.prepared_devices.load(std::memory_order_acquire) & bit) != 0) return BITROOF_OK;
-  BITROOF_TRY(check(cudaFuncSetAttribute(entry.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                         device.block_shared_bytes),
-                    "loading a kernel"));
+  BITROOF_TRY(
+      check(cudaFuncSetAttribute(entry.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 device.block_shared_bytes),
+            "loading a kernel"));
   entry.prepared_devices.fetch_or(bit, std::memory_order_release);
   return BITROOF_OK;
 }
@@ -41,7 +42,8 @@ Status launch(Entry& entry, const LaunchShape& shape, const Device& device, cons
               std::initializer_list<const void*> arguments) {
   const DeviceScope scope(context.device);
   BITROOF_TRY(scope.status());
-  const int too_much_for_another = shape.resident > 0 ? device.processor_shared_bytes / (shape.resident + 1) : 0;
+  const int too_much_for_another =
+      shape.resident > 0 ? device.processor_shared_bytes / (shape.resident + 1) : 0;
   const int shared_bytes = std::max(shape.shared_bytes, too_much_for_another);
   if (shared_bytes > 0) BITROOF_TRY(raise_shared_limit(entry, device, context.device));
 

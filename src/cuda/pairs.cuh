@@ -62,7 +62,8 @@ BITROOF_DEVICE float max_over_lanes(float value) {
 
 BITROOF_DEVICE uint32_t min_over_lanes(uint32_t value) {
 #pragma unroll
-  for (int step = 1; step < kWarpSize; step *= 2) value = min(value, __shfl_xor_sync(kAllLanes, value, step));
+  for (int step = 1; step < kWarpSize; step *= 2)
+    value = min(value, __shfl_xor_sync(kAllLanes, value, step));
   return value;
 }
 

@@ -85,17 +85,18 @@ BITROOF_DEVICE uint32_t e4m3_pair_to_f16(uint16_t codes) {
 template <int kWords, bool kReadOnce, bool kZeros>
 BITROOF_DEVICE void load_global(uint32_t* words, const void* address, bool exists) {
   uint32_t loaded[4] = {};
-#define BITROOF_LOAD(constraint, hint, shape)                                                 \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global" hint shape ", [%4]; }"    \
-               : constraint(loaded[0]), constraint(loaded[1]), constraint(loaded[2]), constraint(loaded[3]) \
+#define BITROOF_LOAD(constraint, hint, shape)                                              \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global" hint shape ", [%4]; }" \
+               : constraint(loaded[0]), constraint(loaded[1]), constraint(loaded[2]),      \
+                 constraint(loaded[3])                                                     \
                : "l"(address), "r"(static_cast<uint32_t>(exists)))
-#define BITROOF_LOAD_WORDS(constraint, hint)                          \
-  if constexpr (kWords == 4) {                                        \
-    BITROOF_LOAD(constraint, hint, ".v4.u32 {%0, %1, %2, %3}");       \
-  } else if constexpr (kWords == 2) {                                 \
-    BITROOF_LOAD(constraint, hint, ".v2.u32 {%0, %1}");               \
-  } else {                                                            \
-    BITROOF_LOAD(constraint, hint, ".u32 %0");                        \
+#define BITROOF_LOAD_WORDS(constraint, hint)                    \
+  if constexpr (kWords == 4) {                                  \
+    BITROOF_LOAD(constraint, hint, ".v4.u32 {%0, %1, %2, %3}"); \
+  } else if constexpr (kWords == 2) {                           \
+    BITROOF_LOAD(constraint, hint, ".v2.u32 {%0, %1}");         \
+  } else {                                                      \
+    BITROOF_LOAD(constraint, hint, ".u32 %0");                  \
   }
   if constexpr (kReadOnce && kZeros) {
     BITROOF_LOAD_WORDS("+r", ".L1::no_allocate.L2::128B")
@@ -145,7 +146,8 @@ BITROOF_DEVICE void copy_async(uint32_t to, const void* from, int bytes) {
 #else
   using Piece = std::conditional_t<kSize == 16, uint4, uint32_t>;
   shared_at<Piece>(to) = bytes == kSize ? *static_cast<const Piece*>(from) : Piece{};
-  for (int i = 0; i < bytes % kSize; ++i) shared_at<char>(to + i) = static_cast<const char*>(from)[i];
+  for (int i = 0; i < bytes % kSize; ++i)
+    shared_at<char>(to + i) = static_cast<const char*>(from)[i];
 #endif
 }
 
@@ -168,10 +170,10 @@ BITROOF_DEVICE void wait_for_copies() {
 template <class T>
 BITROOF_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #define BITROOF_SUMS "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-#define BITROOF_MMA(type)                                           \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type        \
+#define BITROOF_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : BITROOF_SUMS                                                \
+      : BITROOF_SUMS                                                         \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 #if __CUDA_ARCH__ >= 800
   if constexpr (kIsBf16<T>) {
@@ -203,7 +205,8 @@ BITROOF_DEVICE void wait_for_previous_kernel() {
 
 // The same, once three even addresses have been computed. The assembler would otherwise wait first,
 // and leave their arithmetic on the critical path.
-BITROOF_DEVICE void wait_for_previous_kernel_after([[maybe_unused]] const void* a, [[maybe_unused]] const void* b,
+BITROOF_DEVICE void wait_for_previous_kernel_after([[maybe_unused]] const void* a,
+                                                   [[maybe_unused]] const void* b,
                                                    [[maybe_unused]] const void* c) {
 #if __CUDA_ARCH__ >= 900
   asm volatile(
@@ -232,9 +235,10 @@ inline constexpr int kBarrierBytes = 8;
 
 // Other blocks may use the barrier after the next cluster_arrive and cluster_wait.
 BITROOF_DEVICE void barrier_init(uint32_t barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(barrier),
-               "r"(arrivals)
-               : "memory");
+  asm volatile(
+      "mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(barrier),
+      "r"(arrivals)
+      : "memory");
 }
 
 BITROOF_DEVICE void barrier_arrive_expecting(uint32_t barrier, int bytes) {
@@ -253,7 +257,9 @@ BITROOF_DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
 }
 
 // Orders no memory, which spares a fence across the whole device.
-BITROOF_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+BITROOF_DEVICE void cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
 
 BITROOF_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
@@ -265,10 +271,11 @@ BITROOF_DEVICE uint32_t in_block(uint32_t address, int rank) {
 
 // Stores in the shared memory of block `rank`, and reports the bytes to that block's barrier.
 BITROOF_DEVICE void send(uint32_t address, int rank, uint32_t barrier, float value) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];" ::"r"(
-                   in_block(address, rank)),
-               "r"(in_block(barrier, rank)), "f"(value)
-               : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];" ::"r"(
+          in_block(address, rank)),
+      "r"(in_block(barrier, rank)), "f"(value)
+      : "memory");
 }
 
 }  // namespace ptx

@@ -14,7 +14,8 @@ BITROOF_DEVICE void barrier_arrive(uint32_t barrier) {
 // True in one lane of a converged warp. The compiler then issues copies without a loop over lanes.
 BITROOF_DEVICE bool elect_one_lane() {
   uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
   return elected != 0;
 }
 
@@ -23,13 +24,19 @@ BITROOF_DEVICE void prefetch_map(const CUtensorMap& map) {
 }
 
 // Copies the map's box at (col, row), with zeros outside the tensor, and reports its bytes. Lines
-// that are read once are the first to leave L2. Others go without a hint, as any slows shared reads.
-BITROOF_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int col, int row, uint32_t barrier, bool read_once) {
-#define BITROOF_COPY(setup, hint, policy)                                                          \
-  asm volatile("{ " setup "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" hint \
-               " [%0], [%1, {%2, %3}], [%4]" policy "; }" ::"r"(to), "l"(&map), "r"(col), "r"(row), "r"(barrier) : "memory")
+// that are read once are the first to leave L2. Others go without a hint, as any slows shared
+// reads.
+BITROOF_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int col, int row,
+                             uint32_t barrier, bool read_once) {
+#define BITROOF_COPY(setup, hint, policy)                                                         \
+  asm volatile("{ " setup                                                                         \
+               "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" hint \
+               " [%0], [%1, {%2, %3}], [%4]" policy "; }" ::"r"(to),                              \
+               "l"(&map), "r"(col), "r"(row), "r"(barrier)                                        \
+               : "memory")
   if (read_once) {
-    BITROOF_COPY(".reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once; ", ".L2::cache_hint", ", once");
+    BITROOF_COPY(".reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once; ",
+                 ".L2::cache_hint", ", once");
   } else {
     BITROOF_COPY("", "", "");
   }
@@ -37,7 +44,9 @@ BITROOF_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int col, int r
 }
 
 // Like __syncthreads, for the block's first `threads` threads.
-BITROOF_DEVICE void sync_first(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
+BITROOF_DEVICE void sync_first(int threads) {
+  asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
+}
 
 // Whole warpgroups give registers to the block's pool, and take them from it.
 template <int kRegisters>
@@ -61,7 +70,9 @@ BITROOF_DEVICE void send(uint32_t address, int rank, uint32_t barrier, float4 va
 // Needed between writing a wgmma's registers and issuing it.
 BITROOF_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-BITROOF_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+BITROOF_DEVICE void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 template <int kPending>
 BITROOF_DEVICE void wgmma_wait() {
@@ -78,7 +89,8 @@ BITROOF_DEVICE uint64_t swizzled_operand(uint32_t address) {
 template <class T, int kCount>
 BITROOF_DEVICE void wgmma(float (&sums)[kCount], const uint32_t (&a)[4], uint64_t b) {
   // asm wants every register spelled out, so the lists are built by doubling.
-#define BITROOF_SUMS_4(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
+#define BITROOF_SUMS_4(i) \
+  "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
 #define BITROOF_SUMS_8(i) BITROOF_SUMS_4(i), BITROOF_SUMS_4((i) + 4)
 #define BITROOF_SUMS_16(i) BITROOF_SUMS_8(i), BITROOF_SUMS_8((i) + 8)
 #define BITROOF_SUMS_32(i) BITROOF_SUMS_16(i), BITROOF_SUMS_16((i) + 16)
@@ -87,27 +99,29 @@ BITROOF_DEVICE void wgmma(float (&sums)[kCount], const uint32_t (&a)[4], uint64_
 #define BITROOF_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define BITROOF_NAMES_16 BITROOF_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define BITROOF_NAMES_32 \
-  BITROOF_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define BITROOF_NAMES_64                                                                           \
-  BITROOF_NAMES_32                                                                                 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, "   \
+  BITROOF_NAMES_16       \
+      ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define BITROOF_NAMES_64                                                                         \
+  BITROOF_NAMES_32                                                                               \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, " \
   "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define BITROOF_NAMES_128 BITROOF_NAMES_64 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76" \
-  ", %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89" \
-  ", %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102" \
+#define BITROOF_NAMES_128                                                          \
+  BITROOF_NAMES_64                                                                 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76"              \
+  ", %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89"              \
+  ", %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102"           \
   ", %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115" \
   ", %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define BITROOF_TYPED_WGMMA(count, shape, type, operands)                                           \
-  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type " {" BITROOF_NAMES_##count      \
-               "}, " operands ", 1, 1, 1, 0;"                                                      \
-               : BITROOF_SUMS_##count(0)                                                           \
+#define BITROOF_TYPED_WGMMA(count, shape, type, operands)                  \
+  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type \
+               " {" BITROOF_NAMES_##count "}, " operands ", 1, 1, 1, 0;"   \
+               : BITROOF_SUMS_##count(0)                                   \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-#define BITROOF_WGMMA(count, shape, operands) \
-  if constexpr (kIsBf16<T>) { \
+#define BITROOF_WGMMA(count, shape, operands)            \
+  if constexpr (kIsBf16<T>) {                            \
     BITROOF_TYPED_WGMMA(count, shape, "bf16", operands); \
-  } else { \
-    BITROOF_TYPED_WGMMA(count, shape, "f16", operands); \
+  } else {                                               \
+    BITROOF_TYPED_WGMMA(count, shape, "f16", operands);  \
   }
   if constexpr (kCount == 8) {
     BITROOF_WGMMA(8, "m64n16k16", "{%8, %9, %10, %11}, %12")

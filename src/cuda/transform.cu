@@ -135,14 +135,16 @@ __global__ void __launch_bounds__(kMaxThreads)
 }  // namespace
 
 double transform_cost_us(const Matrix& x, const Device& device) {
-  const double bytes = static_cast<double>(x.rows) * static_cast<double>(x.cols) * dtype_bytes(x.dtype);
+  const double bytes =
+      static_cast<double>(x.rows) * static_cast<double>(x.cols) * dtype_bytes(x.dtype);
   return 2 + 2 * bytes / device.bytes_per_us;
 }
 
 Status transform(const Transform& t, const Matrix& x, const Matrix& out, const Device& device,
                  const Context& context) {
   const int64_t block = t.rotation == BITROOF_ROTATION_NONE ? 1 : t.block;
-  const auto threads = static_cast<int>(std::clamp<int64_t>(block / kRunLength, kMinThreads, kMaxThreads));
+  const auto threads =
+      static_cast<int>(std::clamp<int64_t>(block / kRunLength, kMinThreads, kMaxThreads));
   const auto normalizer = static_cast<float>(1 / std::sqrt(static_cast<double>(block)));
   const int64_t pieces = ceil_div<int64_t>(x.cols, threads * kRunLength);
   const int64_t rows_per_launch = INT32_MAX / pieces;

@@ -79,7 +79,8 @@ struct Backend {
   double (*transform_cost_us)(const Matrix& x, const Device&);
   Status (*dequantize)(const Weight&, const Matrix& out, const Device&, const Context&);
   // Copies the codes to rows `row_stride_bits` apart. Null if no kernel needs aligned rows.
-  Status (*align_codes)(const Weight&, void* out, int64_t row_stride_bits, const Device&, const Context&) = nullptr;
+  Status (*align_codes)(const Weight&, void* out, int64_t row_stride_bits, const Device&,
+                        const Context&) = nullptr;
 };
 
 }  // namespace bitroof

@@ -70,8 +70,9 @@ std::optional<Plan> plan_staged(const Backend& backend, const Kernel& kernel, co
   return best;
 }
 
-std::optional<Plan> plan_best_kernel(const Backend& backend, const Device& device, const Problem& problem,
-                                     int64_t limit, const char* only_kernel) {
+std::optional<Plan> plan_best_kernel(const Backend& backend, const Device& device,
+                                     const Problem& problem, int64_t limit,
+                                     const char* only_kernel) {
   const bool must_stage = !is_identity(problem.w.transform);
   const bool staging_may_help = !has_aligned_rows(problem.x, kRowAlignment);
   std::optional<Plan> best;
@@ -87,10 +88,12 @@ std::optional<Plan> plan_best_kernel(const Backend& backend, const Device& devic
   return best;
 }
 
-std::optional<Plan> plan_aligned_codes(const Backend& backend, const Device& device, const Problem& problem,
-                                       int64_t limit, const char* only_kernel) {
+std::optional<Plan> plan_aligned_codes(const Backend& backend, const Device& device,
+                                       const Problem& problem, int64_t limit,
+                                       const char* only_kernel) {
   constexpr double kLaunchUs = 2;
-  if (backend.align_codes == nullptr || has_aligned_rows(problem.w, kRowAlignment)) return std::nullopt;
+  if (backend.align_codes == nullptr || has_aligned_rows(problem.w, kRowAlignment))
+    return std::nullopt;
   const Problem aligned = with_aligned_codes(problem, nullptr);
   const int64_t bytes = aligned.w.code_bytes;
   if (bytes > limit) return std::nullopt;
@@ -103,8 +106,8 @@ std::optional<Plan> plan_aligned_codes(const Backend& backend, const Device& dev
 }
 
 // `scratch` is aligned, and holds the staged rows and then the kernel's own.
-Status run_kernel(const Backend& backend, const Device& device, const Problem& problem, const Plan& plan,
-                  Context context, char* scratch) {
+Status run_kernel(const Backend& backend, const Device& device, const Problem& problem,
+                  const Plan& plan, Context context, char* scratch) {
   context.scratch_bytes = plan.schedule.scratch_bytes;
   context.scratch = scratch;
   if (plan.staged_rows == 0) return plan.kernel->run(problem, plan.schedule, device, context);
@@ -147,8 +150,10 @@ Status make_plan(const Backend& backend, const Device& device, const Problem& pr
 Status run_plan(const Backend& backend, const Device& device, const Problem& problem,
                 const Plan& plan, const Context& context) {
   char* scratch = static_cast<char*>(context.scratch);
-  if (plan.scratch_bytes > 0) scratch += (0 - reinterpret_cast<uintptr_t>(scratch)) % kScratchAlignment;
-  if (plan.aligned_code_bytes == 0) return run_kernel(backend, device, problem, plan, context, scratch);
+  if (plan.scratch_bytes > 0)
+    scratch += (0 - reinterpret_cast<uintptr_t>(scratch)) % kScratchAlignment;
+  if (plan.aligned_code_bytes == 0)
+    return run_kernel(backend, device, problem, plan, context, scratch);
 
   const Problem aligned = with_aligned_codes(problem, scratch);
   BITROOF_TRY(backend.align_codes(problem.w, scratch, aligned.w.row_stride_bits, device, context));

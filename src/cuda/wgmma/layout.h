@@ -1,6 +1,7 @@
 // What the wgmma kernel's host and device sides share.
 #pragma once
 
+#include "cuda/indexing.h"
 #include "cuda/instances.h"
 #include "cuda/launch.h"
 
@@ -8,7 +9,7 @@ namespace bitroof::cuda::wgmma {
 
 inline constexpr int kGroupThreads = 128;  // a warpgroup
 inline constexpr int kGroupRows = 64;      // of W
-inline constexpr int kBoxColumns = 64;  // of x: the 128 bytes that the swizzle spans
+inline constexpr int kBoxColumns = 64;     // of x: the 128 bytes that the swizzle spans
 
 // What the register budget allows.
 BITROOF_HOST_DEVICE constexpr int max_groups(int tile_m) {
@@ -18,7 +19,9 @@ BITROOF_HOST_DEVICE constexpr int max_groups(int tile_m) {
 
 // One warp issues the copies. The tallest tile needs its registers, which only a whole warpgroup
 // can give up.
-BITROOF_HOST_DEVICE constexpr int loader_threads(int tile_m) { return tile_m == 256 ? kGroupThreads : 32; }
+BITROOF_HOST_DEVICE constexpr int loader_threads(int tile_m) {
+  return tile_m == 256 ? kGroupThreads : 32;
+}
 
 // Long stages read memory best, but the ring needs several. Rows of codes must be 32 bytes or more.
 BITROOF_HOST_DEVICE constexpr int stage_columns(Codes codes, int tile_m) {
@@ -40,14 +43,14 @@ struct Layout {
   // The copy engine is slow to fill rows past a tensor's end, so tiles are all but equal and its
   // boxes no taller than they. The rest of a stage holds anything; those sums are dropped.
   RowShares m_shares, n_shares;
-  int copied_bytes;  // of each stage
+  int copied_bytes;   // of each stage
   uint32_t band;      // see tile_position
   uint32_t clusters;  // in the grid; each takes every `clusters`th tile
   int split;          // blocks of a cluster, along K
   Divisor by_split;
-  int steps;          // stages of K in all
-  int stages;         // in the ring
-  int code_bytes;     // of one row in one stage
+  int steps;       // stages of K in all
+  int stages;      // in the ring
+  int code_bytes;  // of one row in one stage
   int code_pitch;
   int stage_bytes;
   int barrier_offset;

@@ -1,4 +1,4 @@
-#include "cuda/tensor_map.h"
+#include "cuda/wgmma/tensor_map.h"
 
 #include <cudaTypedefs.h>
 #include <cuda_runtime_api.h>
@@ -25,19 +25,26 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 
 Status encode_map(const BoxedMatrix& matrix, CUtensorMap& map) {
   static const auto encode = find_encoder();
-  if (encode == nullptr) return fail(BITROOF_DEVICE_ERROR, "the driver lacks cuTensorMapEncodeTiled");
-  const std::array sizes{static_cast<cuuint64_t>(matrix.cols), static_cast<cuuint64_t>(matrix.rows)};
-  const std::array box{static_cast<cuuint32_t>(matrix.box_cols), static_cast<cuuint32_t>(matrix.box_rows)};
+  if (encode == nullptr)
+    return fail(BITROOF_DEVICE_ERROR, "the driver lacks cuTensorMapEncodeTiled");
+  const std::array sizes{static_cast<cuuint64_t>(matrix.cols),
+                         static_cast<cuuint64_t>(matrix.rows)};
+  const std::array box{static_cast<cuuint32_t>(matrix.box_cols),
+                       static_cast<cuuint32_t>(matrix.box_rows)};
   // A single row may have any stride, but the map insists on an aligned one.
   const auto pitch = static_cast<cuuint64_t>(matrix.rows == 1 ? 16 : matrix.pitch);
   const std::array<cuuint32_t, 2> every_element{1, 1};
-  const auto promotion = matrix.fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
-  const CUresult result =
-      encode(&map, matrix.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
-             const_cast<void*>(matrix.data), sizes.data(), &pitch, box.data(), every_element.data(),
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(matrix.swizzle_bytes), promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const auto promotion = matrix.fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                              : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  const CUresult result = encode(
+      &map,
+      matrix.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
+      const_cast<void*>(matrix.data), sizes.data(), &pitch, box.data(), every_element.data(),
+      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(matrix.swizzle_bytes), promotion,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return BITROOF_OK;
-  return fail(BITROOF_DEVICE_ERROR, "CUDA failed while describing a tensor: error %d", static_cast<int>(result));
+  return fail(BITROOF_DEVICE_ERROR, "CUDA failed while describing a tensor: error %d",
+              static_cast<int>(result));
 }
 
 }  // namespace bitroof::cuda

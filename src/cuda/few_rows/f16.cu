@@ -1,4 +1,4 @@
-#include "cuda/few_rows.cuh"
+#include "cuda/few_rows/kernel.cuh"
 
 namespace bitroof::cuda::few_rows {
 

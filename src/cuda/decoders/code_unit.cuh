@@ -20,7 +20,8 @@ BITROOF_DEVICE float largest_code_value(const Weight& w) {
 }
 
 BITROOF_DEVICE float power_of_two_unit(float largest) {
-  return fmaxf(bit_cast<float>(bit_cast<uint32_t>(largest) & 0x7F800000) * (2 / kTableTop), 0x1p-126F);
+  return fmaxf(bit_cast<float>(bit_cast<uint32_t>(largest) & 0x7F800000) * (2 / kTableTop),
+               0x1p-126F);
 }
 
 // What to divide a table of `count` entries by, where lane i holds entry i % count.
@@ -34,7 +35,10 @@ BITROOF_DEVICE float small_table_unit(float own_value, int count) {
   const float base = power_of_two_unit(largest);
   const float own_scaled = own_value * invert_power_of_two(base);
   const float top = kTableTop + 4 - 4 * static_cast<float>(lane_index());
-  const float stretch = lane_index() == 0 ? 1.0F : __fdividef(top, fmaxf(largest * invert_power_of_two(base), kTableTop / 2));
+  const float stretch =
+      lane_index() == 0
+          ? 1.0F
+          : __fdividef(top, fmaxf(largest * invert_power_of_two(base), kTableTop / 2));
   float error = 0;
 #pragma unroll
   for (int i = 0; i < count; ++i) {
@@ -43,7 +47,8 @@ BITROOF_DEVICE float small_table_unit(float own_value, int count) {
     error += miss * miss;
   }
   // The lane's number takes the place of the last bits, so that ties go to the first.
-  const uint32_t rank = (bit_cast<uint32_t>(__fdividef(error, stretch * stretch)) & ~31U) | lane_index();
+  const uint32_t rank =
+      (bit_cast<uint32_t>(__fdividef(error, stretch * stretch)) & ~31U) | lane_index();
   const uint32_t best = min_over_lanes(rank) % kWarpSize;
   return best == 0 ? base : base / __shfl_sync(kAllLanes, stretch, best);
 }

@@ -2,11 +2,12 @@
 #include <bit>
 
 #include "cuda/cost.h"
-#include "cuda/few_rows.h"
+#include "cuda/few_rows/layout.h"
 #include "cuda/kernels.h"
 
 namespace bitroof::cuda {
 namespace few_rows {
+namespace {
 
 int64_t count_n_tiles(const Shape& shape, const Schedule& schedule, const Device& device) {
   const int64_t tiles = ceil_div(shape.n, schedule.tile_n);
@@ -36,43 +37,56 @@ Layout make_layout(const Shape& shape, const Schedule& schedule, const Device& d
   layout.x_pitch = 2 * columns + (reads_whole_words(codes) ? 64 : 16);
   layout.x_offset = tile_n * layout.code_pitch;
   layout.stage_bytes = layout.x_offset + rows_m * layout.x_pitch;
-  layout.sum_offset = traits_of(codes).table_bytes +
-                      std::min(layout.stages, ceil_div(layout.steps, schedule.split)) * layout.stage_bytes + 16;
+  layout.sum_offset =
+      traits_of(codes).table_bytes +
+      std::min(layout.stages, ceil_div(layout.steps, schedule.split)) * layout.stage_bytes + 16;
   layout.sum_pitch = 4 * (tile_n / schedule.split + 4);
   layout.shared_bytes = layout.sum_offset + k_warps * schedule.split * rows_m * layout.sum_pitch;
   return layout;
 }
 
+double cost_us(const Shape& shape, const Device& device, const Schedule& schedule,
+               const Layout& layout, Load load) {
+  const int span = shape.instance().span;
+  const double chunk = chunk_columns(shape.instance().codes);
+  const double spans = span == 0 ? 0 : std::max(chunk / span, 1.0);
+  const double eighths = static_cast<double>(schedule.tile_m) / 8;
+  const auto rows_m = static_cast<double>(std::min(shape.m, schedule.tile_m));
+  const double step_cycles = chunk * (1.4 * decode_cost(shape) + eighths) +
+                             spans * (47 + 118 * eighths) + 0.016 * rows_m * layout.x_pitch + 530;
+  const double block_cycles = ceil_div(layout.steps, schedule.split) * step_cycles +
+                              42 * table_kib(shape) + 82 * rows_m + 3100;
+  // A lone block, or a ring with no spare stage, leaves latency uncovered.
+  const double stalls = (load.together == 1 ? 1.3 : 1) * (schedule.stages < kMaxStages ? 1.3 : 1);
+  const double issue_us =
+      static_cast<double>(load.in_all) * block_cycles * stalls / device.cycles_per_us;
+  const double l2_bytes =
+      layout.m_tiles * (shape.weights() * shape.bytes_per_weight +
+                        2 * rows_m * static_cast<double>(shape.k) * layout.n_tiles);
+  const double l2_us = l2_bytes / (19.4 * device.processors * device.cycles_per_us);
+  return 0.8 + soft_max({1.1 * memory_us(shape, device), issue_us, l2_us});
+}
+
 std::optional<Schedule> estimate(const Shape& shape, const Device& device, int tile_n, int split) {
   if (device.clusters[0][static_cast<size_t>(split - 1)] == 0) return std::nullopt;
-  Schedule schedule{.variant = shape.line, .tile_m = shape.m <= 8 ? 8 : 16, .tile_n = tile_n, .split = split, .stages = kMaxStages};
+  Schedule schedule{.variant = shape.line,
+                    .tile_m = shape.m <= 8 ? 8 : 16,
+                    .tile_n = tile_n,
+                    .split = split,
+                    .stages = kMaxStages};
   Layout layout = make_layout(shape, schedule, device);
   if (layout.shared_bytes > device.block_shared_bytes) {
     schedule.stages = 2;
     layout = make_layout(shape, schedule, device);
   }
   const int64_t tiles = ceil_div(shape.m, schedule.tile_m) * layout.n_tiles;
-  if (layout.shared_bytes > device.block_shared_bytes || layout.code_bytes % 16 != 0 || split > layout.steps ||
-      tiles * split > INT32_MAX) {
+  if (layout.shared_bytes > device.block_shared_bytes || layout.code_bytes % 16 != 0 ||
+      split > layout.steps || tiles * split > INT32_MAX) {
     return std::nullopt;
   }
-  const Instance& instance = shape.instance();
-  const CodeTraits traits = traits_of(instance.codes);
   const Load load = load_of(device, tiles, split, layout.shared_bytes, kResidentBlocks);
   schedule.resident = load.together;
-  const double chunk = chunk_columns(instance.codes);
-  const double spans = instance.span == 0 ? 0 : std::max(chunk / instance.span, 1.0);
-  const double halves = static_cast<double>(schedule.tile_m) / 8;
-  const double rows_m = static_cast<double>(std::min(shape.m, schedule.tile_m));
-  const double step_cycles = chunk * (C[10] * issues(instance.codes) + C[11] * halves) + spans * 100 * (C[12] + C[13] * halves) +
-                             100 * C[14] + C[15] * rows_m * layout.x_pitch / 100;
-  const double block_cycles = ceil_div(layout.steps, split) * step_cycles + 1000 * C[16] + C[17] * traits.table_bytes / 100 + C[18] * rows_m * 10;
-  const double busy_us = static_cast<double>(load.in_all) * block_cycles / device.cycles_per_us *
-                         (load.together == 1 ? 1 + C[19] : 1) * (schedule.stages == 2 ? 1.3 : 1);
-  const double x_bytes = static_cast<double>(tiles) * rows_m * 2 * static_cast<double>(shape.k);
-  const double l2_us = (shape.weights() * shape.bytes_per_weight * layout.m_tiles + x_bytes) / (C[21] * 20 * device.processors * device.cycles_per_us);
-  schedule.cost_us = C[22] + (split > 2 ? C[23] : 0) +
-                     soft_max({memory_us(shape, device) * C[25], busy_us, l2_us});
+  schedule.cost_us = cost_us(shape, device, schedule, layout, load);
   return schedule;
 }
 
@@ -80,21 +94,25 @@ std::optional<Schedule> search(const Shape& shape, const Device& device) {
   std::optional<Schedule> best;
   for (const int tile_n : {32, 64, 128}) {
     for (const int split : {1, 2, 4, 8}) {
-      if (const auto schedule = estimate(shape, device, tile_n, split)) keep_cheaper(best, *schedule);
+      if (const auto schedule = estimate(shape, device, tile_n, split))
+        keep_cheaper(best, *schedule);
     }
   }
   return best;
 }
 
+}  // namespace
 }  // namespace few_rows
 
-std::optional<Schedule> schedule_few_rows(const Problem& p, const Device& device, int64_t /*scratch_limit*/) {
+std::optional<Schedule> schedule_few_rows(const Problem& p, const Device& device,
+                                          int64_t /*scratch_limit*/) {
   const auto shape = shape_of(p);
   if (!shape || !has_tensor_cores(device, p.x.dtype)) return std::nullopt;
   return remembered<few_rows::search>(*shape, device);
 }
 
-Status run_few_rows(const Problem& p, const Schedule& schedule, const Device& device, const Context& context) {
+Status run_few_rows(const Problem& p, const Schedule& schedule, const Device& device,
+                    const Context& context) {
   using namespace few_rows;
   const Shape shape = shape_of(p, schedule.variant);
   Layout layout = make_layout(shape, schedule, device);
@@ -103,7 +121,8 @@ Status run_few_rows(const Problem& p, const Schedule& schedule, const Device& de
   Entry& entry = p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(shape.line, tile_m)
                                            : find_entry<BITROOF_F16>(shape.line, tile_m);
   const int64_t blocks = int64_t{layout.m_tiles} * layout.n_tiles * schedule.split;
-  return launch(entry, {blocks, kThreads, layout.shared_bytes, schedule.split, schedule.resident}, device, context, {&p, &layout});
+  return launch(entry, {blocks, kThreads, layout.shared_bytes, schedule.split, schedule.resident},
+                device, context, {&p, &layout});
 }
 
 }  // namespace bitroof::cuda

@@ -6,11 +6,12 @@
 // With so few rows, the eight columns of the tensor cores' B operand hold all four chunks of x.
 // Chunk t's product is then right in columns 2t and 2t + 1, which belong to lane t of each quad.
 // So that lane alone loads and applies the chunk's scale and shift, and one pass gives every Σx.
+// For short groups and one row of x, the two columns hold the two halves of the chunk instead.
 #include <utility>
 
-#include "cuda/decoders.cuh"
+#include "cuda/decoders/all.cuh"
 #include "cuda/factors.cuh"
-#include "cuda/gemv.h"
+#include "cuda/gemv/layout.h"
 
 namespace bitroof::cuda::gemv {
 namespace {
@@ -22,13 +23,16 @@ BITROOF_DEVICE void load_words(uint32_t (&words)[kWords], const char* address, b
 #pragma unroll
   for (int i = 0; i < kWords; i += kPiece) {
     // Pieces of one run share their sectors, so those should stay in L1.
-    ptx::load_global<kPiece, kReadOnce && kPiece == kWords, kZeros>(words + i, address + 4 * i, exists);
+    ptx::load_global<kPiece, kReadOnce && kPiece == kWords, kZeros>(words + i, address + 4 * i,
+                                                                    exists);
   }
 }
 
-template <class T, Codes kCodes, bool kGrouped>
+template <class T, Codes kCodes, int kSpan>
 class Item {
-  static constexpr int kRun = run_length(kCodes);
+  static constexpr bool kGrouped = kSpan != 0;
+  static constexpr bool kTwoSpans = spans_per_chunk({kCodes, kSpan}) == 2;
+  static constexpr int kRun = run_length({kCodes, kSpan});
   static constexpr int kChunk = 4 * kRun;
   static constexpr int kCodeWords = kRun * traits_of(kCodes).bits / 32;
   // Past the end of K the inputs are zeros, so the codes matter only if they could be NaN.
@@ -38,7 +42,8 @@ class Item {
 
  public:
   // `rows` are the quad's two rows of W.
-  BITROOF_DEVICE Item(const Layout& layout, const uint32_t (&rows)[2]) : rows_{rows[0], rows[1]}, factors_(layout.factors, rows) {}
+  BITROOF_DEVICE Item(const Layout& layout, const uint32_t (&rows)[2])
+      : rows_{rows[0], rows[1]}, factors_{{layout.factors, rows}, {layout.factors, rows}} {}
 
   // The block's first item also waits for the previous kernel, with its addresses ready.
   BITROOF_DEVICE void request(const Problem& p, const Layout& layout, int first_k, bool first) {
@@ -50,9 +55,11 @@ class Item {
     const char* inputs = static_cast<const char*>(p.x.data) + 2 * (x_row + own_k + x_k);
     const char* codes[2];
     for (int i = 0; i < 2; ++i) {
-      codes[i] = static_cast<const char*>(w.codes) + rows_[i] * (w.row_stride_bits >> 3) + own_k / kRun * (4 * kCodeWords);
+      codes[i] = static_cast<const char*>(w.codes) + rows_[i] * (w.row_stride_bits >> 3) +
+                 own_k / kRun * (4 * kCodeWords);
     }
-    const uint32_t group = factors_.group_of(w, layout.factors, first_k + lane_in_quad() * kChunk);
+    const bool has_inputs =
+        x_k < columns_left && (!kTwoSpans || lane_in_quad() / 2 == quad_index() % 2);
     if (first) {
       ptx::wait_for_previous_kernel_after(inputs, codes[0], codes[1]);
       ptx::let_next_kernel_start();
@@ -61,11 +68,16 @@ class Item {
     for (int chunk = 0; chunk < 4; ++chunk) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        load_words<true, kZerosCodes>(codes_[chunk][i], codes[i] + chunk * 16 * kCodeWords, chunk * kChunk < columns_left);
+        load_words<true, kZerosCodes>(codes_[chunk][i], codes[i] + chunk * 16 * kCodeWords,
+                                      chunk * kChunk < columns_left);
       }
     }
-    load_words<false, true>(inputs_, inputs, x_k < columns_left);
-    if constexpr (kGrouped) factors_.request(w, layout.factors, group);
+    load_words<false, true>(inputs_, inputs, has_inputs);
+#pragma unroll
+    for (int span = 0; span < (kGrouped ? spans_per_chunk({kCodes, kSpan}) : 0); ++span) {
+      const int k = first_k + lane_in_quad() * kChunk + span * kSpan;
+      factors_[span].request(w, layout.factors, PendingAffines<2>::group_of(w, layout.factors, k));
+    }
   }
 
   // The sum for the quad's row lane_in_quad() / 2 and x's row lane_in_quad() % 2.
@@ -90,16 +102,24 @@ class Item {
         ptx::mma<T>(products, weights, inputs_[pair], inputs_[pair + 1]);
       }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sums[i] = chunk == 0 || chunk == lane_in_quad() ? products[i] : sums[i];
+      for (int i = 0; i < 4; ++i)
+        sums[i] = chunk == 0 || chunk == lane_in_quad() ? products[i] : sums[i];
     }
     if constexpr (kGrouped) {
-      Affine affines[2];
-      factors_.get(w, affines);
+      Affine affines[2][2];
+      factors_[0].get(w, affines[0]);
+      if constexpr (kTwoSpans) factors_[1].get(w, affines[1]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const Affine affine{affines[i / 2].scale * decoder.unit, affines[i / 2].shift};
-        sums[i] = add_span<kOffsetLeavesLast>(0.0F, sums[i], x_sums[i], affine, decoder.offset, has_shift(w));
+        Affine affine = affines[kTwoSpans ? i % 2 : 0][i / 2];
+        affine.scale *= decoder.unit;
+        sums[i] = add_span<kOffsetLeavesLast>(0.0F, sums[i], x_sums[i], affine, decoder.offset,
+                                              has_shift(w));
       }
+    }
+    if constexpr (kTwoSpans) {
+      sums[0] += sums[1];
+      sums[2] += sums[3];
     }
     // Each exchange halves the values that a lane keeps.
     const auto exchange = [](float low, float high, int bit) {
@@ -113,10 +133,10 @@ class Item {
   uint32_t rows_[2];
   uint32_t codes_[4][2][kCodeWords];
   uint32_t inputs_[kRun / 2];
-  PendingAffines<2> factors_;
+  PendingAffines<2> factors_[2];  // of each span
 };
 
-template <class T, Codes kCodes, bool kGrouped>
+template <class T, Codes kCodes, int kSpan>
 __global__ void __launch_bounds__(kMaxThreads, kResidentWarps* kWarpSize / kMaxThreads)
     kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout) {
   extern __shared__ uint4 shared_memory[];
@@ -129,7 +149,7 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentWarps* kWarpSize / kMaxT
   // In the end, each thread finishes one element of y.
   const int own_row = static_cast<int>(threadIdx.x) / kMaxRows;
   const int own_m = static_cast<int>(threadIdx.x) % kMaxRows;
-  RowFactors<!kGrouped> row_factors(layout.factors, first_n + min(own_row, rows_n - 1));
+  RowFactors<kSpan == 0> row_factors(layout.factors, first_n + min(own_row, rows_n - 1));
   int index = warp_index();
 
   Decoder<T, kCodes> decoder(p.w);
@@ -138,9 +158,12 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentWarps* kWarpSize / kMaxT
     // A warp with no item repeats the last, so that it can still help to fill the table.
     const int own_index = min(index, items - 1);
     const int tile = static_cast<int>(layout.by_tile_items.divide(own_index));
-    const auto row = [&](int i) -> uint32_t { return first_n + min(tile * kTileRows + 2 * quad_index() + i, rows_n - 1); };
-    Item<T, kCodes, kGrouped> item(layout, {row(0), row(1)});
-    item.request(p, layout, (own_index - tile * layout.tile_items) * item_columns(kCodes), first);
+    const auto row = [&](int i) -> uint32_t {
+      return first_n + min(tile * kTileRows + 2 * quad_index() + i, rows_n - 1);
+    };
+    Item<T, kCodes, kSpan> item(layout, {row(0), row(1)});
+    item.request(p, layout, (own_index - tile * layout.tile_items) * item_columns({kCodes, kSpan}),
+                 first);
     if (first) {
       decoder.request(p.w);
       row_factors.request(p, layout.factors);
@@ -148,22 +171,25 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentWarps* kWarpSize / kMaxT
       if constexpr (traits_of(kCodes).table_bytes > 0) __syncthreads();
     }
     const float sum = item.multiply(p.w, decoder);
-    if (index < items) ptx::shared_at<float>(item_sums + index * kItemSumBytes + 4 * lane_index()) = sum;
+    if (index < items)
+      ptx::shared_at<float>(item_sums + index * kItemSumBytes + 4 * lane_index()) = sum;
   }
   __syncthreads();
 
   if (own_row >= rows_n || own_m >= p.x.rows) return;
-  const uint32_t own_sums = item_sums + own_row / kTileRows * layout.tile_items * kItemSumBytes + 4 * lane_index();
+  const uint32_t own_sums =
+      item_sums + own_row / kTileRows * layout.tile_items * kItemSumBytes + 4 * lane_index();
   float sum = 0;
 #pragma unroll 4
-  for (int i = 0; i < layout.tile_items; ++i) sum += ptx::shared_at<float>(own_sums + i * kItemSumBytes);
+  for (int i = 0; i < layout.tile_items; ++i)
+    sum += ptx::shared_at<float>(own_sums + i * kItemSumBytes);
   store(p.y, own_m, first_n + own_row, row_factors.apply(p, sum, decoder.unit));
 }
 
 template <class T, size_t kLine>
 constexpr auto entry_getter() -> Entry& (*)() {
   if constexpr (serves(kInstances[kLine])) {
-    return entry_of<kernel<T, kInstances[kLine].codes, kInstances[kLine].span != 0>>;
+    return entry_of<kernel<T, kInstances[kLine].codes, kInstances[kLine].span>>;
   } else {
     return nullptr;
   }
@@ -173,7 +199,8 @@ constexpr auto entry_getter() -> Entry& (*)() {
 
 Entry& find_entry(int32_t input_dtype, int instance) {
   return [&]<size_t... kLines>(std::index_sequence<kLines...>) -> Entry& {
-    static constexpr Entry& (*kEntries[][2])() = {{entry_getter<Bf16, kLines>(), entry_getter<F16, kLines>()}...};
+    static constexpr Entry& (*kEntries[][2])() = {
+        {entry_getter<Bf16, kLines>(), entry_getter<F16, kLines>()}...};
     return kEntries[instance][input_dtype == BITROOF_F16 ? 1 : 0]();
   }(std::make_index_sequence<kInstances.size()>());
 }

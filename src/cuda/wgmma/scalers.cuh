@@ -2,10 +2,10 @@
 // With many rows of x that is cheaper than scaling each group's sums.
 #pragma once
 
-#include "cuda/decoders.cuh"
+#include "cuda/decoders/all.cuh"
 #include "cuda/factors.cuh"
 
-namespace bitroof::cuda {
+namespace bitroof::cuda::wgmma {
 
 // Serves the two rows of a quad. Its four lanes load and convert four spans at a time, one batch
 // ahead, and pass them round.
@@ -19,7 +19,8 @@ class GroupScaler {
   static constexpr bool kCentres = kCodes != Codes::kE4m3 && kCodes != Codes::kE5m2;
 
  public:
-  BITROOF_DEVICE GroupScaler(const FactorLayout& layout, const uint32_t (&rows)[2]) : pending_(layout, rows) {}
+  BITROOF_DEVICE GroupScaler(const FactorLayout& layout, const uint32_t (&rows)[2])
+      : pending_(layout, rows) {}
 
   // The batch that starts at column k.
   BITROOF_DEVICE void request(const Weight& w, const FactorLayout& layout, int k) {
@@ -27,42 +28,48 @@ class GroupScaler {
   }
 
   // Keeps the weights in columns [first_k, end_k) within f16's range.
-  BITROOF_DEVICE void fit_range(const Weight& w, const FactorLayout& layout, const Decoder<T, kCodes>& decoder,
-                                int first_k, int end_k) {
+  BITROOF_DEVICE void fit_range(const Weight& w, const FactorLayout& layout,
+                                const Decoder<T, kCodes>& decoder, int first_k, int end_k) {
     if (kIsBf16<T> || (is_integer(w) && w.scale.values.dtype == BITROOF_F16)) return;
     constexpr int kInFlight = 2;
     float bounds[2] = {};
     const uint32_t last_group = pending_.group_of(w, layout, end_k - 1);
 #pragma unroll 1
-    for (uint32_t group = pending_.group_of(w, layout, first_k); group <= last_group; group += 4 * kInFlight) {
+    for (uint32_t group = pending_.group_of(w, layout, first_k); group <= last_group;
+         group += 4 * kInFlight) {
       PendingAffines<2> scans[kInFlight] = {pending_.for_same_rows(), pending_.for_same_rows()};
 #pragma unroll
-      for (int j = 0; j < kInFlight; ++j) scans[j].request(w, layout, min(group + 4 * j + lane_in_quad(), last_group));
+      for (int j = 0; j < kInFlight; ++j)
+        scans[j].request(w, layout, min(group + 4 * j + lane_in_quad(), last_group));
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) {
         Affine affines[2];
         scans[j].get(w, affines);
         for (int i = 0; i < 2; ++i) {
-          bounds[i] = fmaxf(bounds[i], fabsf(affines[i].scale * decoder.unit) * decoder.largest + fabsf(affines[i].shift));
+          bounds[i] = fmaxf(bounds[i], fabsf(affines[i].scale * decoder.unit) * decoder.largest +
+                                           fabsf(affines[i].shift));
         }
       }
     }
-    for (int i = 0; i < 2; ++i) inverse_units_[i] = invert_power_of_two(f16_row_unit(max_over_lanes<4>(bounds[i])));
+    for (int i = 0; i < 2; ++i)
+      inverse_units_[i] = invert_power_of_two(f16_row_unit(max_over_lanes<4>(bounds[i])));
   }
 
   // What the row's sums must be multiplied by.
   BITROOF_DEVICE void get_row_units(const Weight& /*w*/, float (&units)[2]) const {
-    for (int i = 0; i < 2; ++i) units[i] = kIsBf16<T> ? 1.0F : invert_power_of_two(inverse_units_[i]);
+    for (int i = 0; i < 2; ++i)
+      units[i] = kIsBf16<T> ? 1.0F : invert_power_of_two(inverse_units_[i]);
   }
 
   // Moves on to the tile's span number `span`, which starts at column k.
-  BITROOF_DEVICE void enter_span(const Weight& w, const FactorLayout& layout, const Decoder<T, kCodes>& decoder,
-                                 uint32_t span, int k) {
+  BITROOF_DEVICE void enter_span(const Weight& w, const FactorLayout& layout,
+                                 const Decoder<T, kCodes>& decoder, uint32_t span, int k) {
     if (span % 4 == 0) {
       convert_batch(w, layout, decoder);
       request(w, layout, k + 4 * kSpan);
     }
-    for (int i = 0; i < 2; ++i) current_.factors[i] = __shfl_sync(kAllLanes, batch_.factors[i], span, 4);
+    for (int i = 0; i < 2; ++i)
+      current_.factors[i] = __shfl_sync(kAllLanes, batch_.factors[i], span, 4);
     if constexpr (kCentres) current_.centres = __shfl_sync(kAllLanes, batch_.centres, span, 4);
   }
 
@@ -82,7 +89,8 @@ class GroupScaler {
     return bit_cast<uint32_t>(half == 0 ? Native(both.x, both.x) : Native(both.y, both.y));
   }
 
-  BITROOF_DEVICE void convert_batch(const Weight& w, const FactorLayout& layout, const Decoder<T, kCodes>& decoder) {
+  BITROOF_DEVICE void convert_batch(const Weight& w, const FactorLayout& layout,
+                                    const Decoder<T, kCodes>& decoder) {
     // Adding this rounds to an integer.
     constexpr float kRounder = 0x1.8p23F;
     Affine affines[2];
@@ -91,7 +99,8 @@ class GroupScaler {
     for (int i = 0; i < 2; ++i) {
       Affine& affine = affines[i];
       if constexpr (kCentres) {
-        const float nearest = fmaf(-affine.shift, ptx::rough_reciprocal(affine.scale), kRounder) - kRounder;
+        const float nearest =
+            fmaf(-affine.shift, ptx::rough_reciprocal(affine.scale), kRounder) - kRounder;
         centres[i] = fminf(fmaxf(nearest, layout.lowest_centre), layout.highest_centre);
         affine.shift += centres[i] * affine.scale;
       }
@@ -110,12 +119,15 @@ class GroupScaler {
 template <class T, Codes kCodes>
 class RowScaler {
  public:
-  BITROOF_DEVICE RowScaler(const FactorLayout& layout, const uint32_t (&rows)[2]) : pending_(layout, rows) {}
+  BITROOF_DEVICE RowScaler(const FactorLayout& layout, const uint32_t (&rows)[2])
+      : pending_(layout, rows) {}
 
-  BITROOF_DEVICE void request(const Weight& w, const FactorLayout& layout, int /*k*/) { pending_.request(w, layout, 0); }
+  BITROOF_DEVICE void request(const Weight& w, const FactorLayout& layout, int /*k*/) {
+    pending_.request(w, layout, 0);
+  }
 
-  BITROOF_DEVICE void fit_range(const Weight& /*w*/, const FactorLayout& /*layout*/, const Decoder<T, kCodes>& decoder,
-                                int /*first_k*/, int /*end_k*/) {
+  BITROOF_DEVICE void fit_range(const Weight& /*w*/, const FactorLayout& /*layout*/,
+                                const Decoder<T, kCodes>& decoder, int /*first_k*/, int /*end_k*/) {
     unit_ = decoder.unit;
     offsets_ = Pairs<T>::both(decoder.offset);
   }
@@ -136,4 +148,4 @@ class RowScaler {
   uint32_t offsets_ = 0;
 };
 
-}  // namespace bitroof::cuda
+}  // namespace bitroof::cuda::wgmma

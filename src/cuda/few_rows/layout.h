@@ -1,6 +1,7 @@
 // What the few-row kernel's host and device sides share.
 #pragma once
 
+#include "cuda/indexing.h"
 #include "cuda/instances.h"
 #include "cuda/launch.h"
 
@@ -9,8 +10,8 @@ namespace bitroof::cuda::few_rows {
 inline constexpr int kWarps = 8;
 inline constexpr int kThreadsLog2 = 8;
 inline constexpr int kThreads = 1 << kThreadsLog2;
-inline constexpr int kWarpRows = 32;  // of W
-inline constexpr int kMaxStages = 3;  // a deeper ring only delays its own first stage
+inline constexpr int kWarpRows = 32;       // of W
+inline constexpr int kMaxStages = 3;       // a deeper ring only delays its own first stage
 inline constexpr int kResidentBlocks = 2;  // on each processor
 
 // The columns that one warp takes from one stage: at most 64 bytes of each row.

@@ -15,7 +15,7 @@ struct BoxedMatrix {
   int64_t rows, cols;
   int64_t pitch;  // bytes, a multiple of 16
   int64_t box_rows, box_cols;
-  int swizzle_bytes;  // 0, 32, 64 or 128
+  int swizzle_bytes;           // 0, 32, 64 or 128
   bool fetches_ahead = false;  // L2 reads 256 bytes of a row at a time rather than 128
 };
 

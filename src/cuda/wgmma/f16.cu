@@ -1,4 +1,4 @@
-#include "cuda/wgmma.cuh"
+#include "cuda/wgmma/kernel.cuh"
 
 namespace bitroof::cuda::wgmma {
 

@@ -1,11 +1,12 @@
 // Schedules and launches the wgmma kernel.
 #include "cuda/cost.h"
 #include "cuda/kernels.h"
-#include "cuda/tensor_map.h"
-#include "cuda/wgmma.h"
+#include "cuda/wgmma/layout.h"
+#include "cuda/wgmma/tensor_map.h"
 
 namespace bitroof::cuda {
 namespace wgmma {
+namespace {
 
 // Coordinates of boxes and tiles are 32-bit.
 constexpr int64_t kMaxIndex = int64_t{1} << 27;
@@ -24,7 +25,9 @@ int most_resident(const Schedule& schedule) {
   return tile_m == 256 ? 1 : (max_groups(tile_m) + 1) * kGroupThreads / block_threads(schedule);
 }
 
-bool stores_directly(const Shape& shape, const Schedule& schedule) { return schedule.split == 1 && shape.stores_pairs; }
+bool stores_directly(const Shape& shape, const Schedule& schedule) {
+  return schedule.split == 1 && shape.stores_pairs;
+}
 
 Layout make_layout(const Shape& shape, const Schedule& schedule) {
   constexpr int kBandRows = 2048;
@@ -46,13 +49,19 @@ Layout make_layout(const Shape& shape, const Schedule& schedule) {
   layout.steps = ceil_div(static_cast<int>(shape.k), columns);
   layout.stages = schedule.stages;
   layout.code_bytes = columns * shape.bits / 8;
-  layout.code_pitch = swizzle_bytes(codes, tile_m) != 0 ? layout.code_bytes : layout.code_bytes | 16;
+  layout.code_pitch =
+      swizzle_bytes(codes, tile_m) != 0 ? layout.code_bytes : layout.code_bytes | 16;
   layout.stage_bytes = 2 * tile_m * columns + layout.tile_n * layout.code_pitch;
-  layout.copied_bytes = 2 * layout.m_shares.count(0) * columns + layout.n_shares.count(0) * layout.code_pitch;
+  layout.copied_bytes =
+      2 * layout.m_shares.count(0) * columns + layout.n_shares.count(0) * layout.code_pitch;
   layout.stores_pairs = shape.stores_pairs;
-  const int sum_bytes = stores_directly(shape, schedule) ? 0 : round_up(tile_m / 8, layout.split) * product_threads(schedule) * 16;
-  layout.barrier_offset = traits_of(codes).table_bytes + std::max(layout.stages * layout.stage_bytes, sum_bytes);
-  layout.shared_bytes = layout.barrier_offset + 8 * (2 * layout.stages + product_threads(schedule) / 32);
+  const int sum_bytes = stores_directly(shape, schedule)
+                            ? 0
+                            : round_up(tile_m / 8, layout.split) * product_threads(schedule) * 16;
+  layout.barrier_offset =
+      traits_of(codes).table_bytes + std::max(layout.stages * layout.stage_bytes, sum_bytes);
+  layout.shared_bytes =
+      layout.barrier_offset + 8 * (2 * layout.stages + product_threads(schedule) / 32);
   return layout;
 }
 
@@ -61,7 +70,8 @@ Layout make_layout(const Shape& shape, const Schedule& schedule) {
 int choose_stages(const Shape& shape, Schedule schedule, const Device& device) {
   schedule.stages = 1;
   const Layout layout = make_layout(shape, schedule);
-  const int together = load_of(device, layout.clusters, schedule.split, 0, most_resident(schedule)).together;
+  const int together =
+      load_of(device, layout.clusters, schedule.split, 0, most_resident(schedule)).together;
   const int wanted = layout.code_bytes >= 128 && together * layout.tile_n == kGroupRows ? 6 : 4;
   const int spare = traits_of(shape.instance().codes).table_bytes + 256 + kReservedSharedBytes;
   for (int resident = together;; --resident) {
@@ -70,39 +80,56 @@ int choose_stages(const Shape& shape, Schedule schedule, const Device& device) {
   }
 }
 
-std::optional<Schedule> estimate(const Shape& shape, const Device& device, int tile_m, int tile_n, int split) {
-  if (ceil_div<int64_t>(shape.m, tile_m) * ceil_div<int64_t>(shape.n, tile_n) > kMaxIndex || device.clusters[0][static_cast<size_t>(split - 1)] == 0) return std::nullopt;
+double cost_us(const Shape& shape, const Device& device, const Schedule& schedule,
+               const Layout& layout, Load load) {
+  const int span = shape.instance().span;
+  const auto tile_m = static_cast<int>(schedule.tile_m);
+  const double columns = stage_columns(shape.instance().codes, tile_m);
+  // Cycles that one column of one warpgroup's rows takes from each unit.
+  const double issue =
+      0.5 * decode_cost(shape) + (span == 0 ? 0 : 0.67 + 41.0 / span) + 124 / columns;
+  const double tensor = tile_m / 32.0;
+  const double shared_memory = 0.98 * tensor + 0.25 * shape.bits + (table_kib(shape) > 0 ? 0.2 : 0);
+  const double latency = 1.3 * issue + 0.33 * tensor + 0.9;
+  const double groups = load.together * (layout.tile_n / double{kGroupRows});
+  const double column_cycles =
+      soft_max({groups * issue, groups * shared_memory, latency}) * (schedule.stages < 3 ? 1.3 : 1);
+
+  const double waves = static_cast<double>(load.in_all) / load.together;
+  const double own_columns = ceil_div(layout.steps, layout.split) * columns;
+  const double busy_us = waves * own_columns * column_cycles / device.cycles_per_us;
+  const double column_bytes =
+      2.0 * layout.m_shares.count(0) + layout.n_shares.count(0) * shape.bytes_per_weight;
+  const double l2_us =
+      static_cast<double>(load.in_all) * own_columns * column_bytes / (58 * device.cycles_per_us);
+  const double sums = groups * tile_m / 128;
+  // A later wave of clusters must wait until a whole cluster's processors are free.
+  const double finish_us = layout.split == 1
+                               ? waves * 0.28 * sums
+                               : waves * (0.4 + 1.1 * sums) + 2.1 * (std::ceil(waves) - 1);
+  return 2.3 + 0.02 * table_kib(shape) * load.together + finish_us +
+         soft_max({1.02 * memory_us(shape, device), busy_us, l2_us});
+}
+
+std::optional<Schedule> estimate(const Shape& shape, const Device& device, int tile_m, int tile_n,
+                                 int split) {
+  const int64_t tiles = ceil_div<int64_t>(shape.m, tile_m) * ceil_div<int64_t>(shape.n, tile_n);
+  // The narrowest tile is for filling the device; beyond that it reads x too often.
+  const bool too_narrow = tile_n == kGroupRows && shape.n > tile_n && tiles > 2 * device.processors;
+  if (tiles > kMaxIndex || too_narrow || device.clusters[0][static_cast<size_t>(split - 1)] == 0)
+    return std::nullopt;
   Schedule schedule{.variant = shape.line, .tile_m = tile_m, .tile_n = tile_n, .split = split};
   schedule.stages = choose_stages(shape, schedule, device);
   const Layout layout = make_layout(shape, schedule);
-  if (schedule.stages < 2 || layout.shared_bytes > device.block_shared_bytes || split > layout.steps) return std::nullopt;
-  const int64_t tiles = layout.clusters;
-  if (tile_n == kGroupRows && tiles > 2 * device.processors) return std::nullopt;
+  if (schedule.stages < 2 || layout.shared_bytes > device.block_shared_bytes ||
+      split > layout.steps)
+    return std::nullopt;
   const Load load = load_of(device, tiles, split, layout.shared_bytes, most_resident(schedule));
   schedule.resident = load.together;
   // A block that has a processor to itself stays, so that its ring never runs dry.
   const bool stays = stores_directly(shape, schedule) && load.together == 1;
   schedule.blocks = stays ? std::min<int64_t>(tiles, device.processors) : tiles * split;
-
-  const Instance& instance = shape.instance();
-  const CodeTraits traits = traits_of(instance.codes);
-  const int columns = stage_columns(instance.codes, tile_m);
-  const double groups = tile_n / kGroupRows;
-  // Cycles for each column of one warpgroup's rows.
-  const double issue = C[30] * issues(instance.codes) + (instance.span == 0 ? 0 : C[31] + C[32] * 32 / instance.span) + C[33] * 64 / columns;
-  const double tensor = tile_m / 32.0;
-  const double shared = C[34] * tensor + C[35] * (traits.table_bytes > 0 ? 1 : 0) + C[36] * shape.bits / 8;
-  const double warps = load.together * groups;
-  const double column_cycles = soft_max({warps * issue, warps * shared, C[38] * issue + C[39] * tensor + C[40]}) * (schedule.stages == 2 ? 1.3 : 1);
-  const double waves = static_cast<double>(load.in_all) / load.together;
-  const double own_columns = ceil_div(layout.steps, split) * columns;
-  const double sums = warps * tile_m / 128;
-  const double finish_us = split == 1 ? C[42] * sums : C[43] + C[44] * sums + (split > 2 ? C[45] : 0);
-  const double busy_us = waves * own_columns * column_cycles / device.cycles_per_us;
-  const double tile_bytes = (2.0 * layout.m_shares.count(0) + layout.n_shares.count(0) * shape.bytes_per_weight) * own_columns;
-  const double l2_us = static_cast<double>(load.in_all) * tile_bytes / (C[46] * 30 * device.cycles_per_us);
-  schedule.cost_us = C[47] + C[48] * traits.table_bytes / 32768 * load.together + waves * finish_us + (split > 1 ? (std::ceil(waves) - 1) * C[50] : 0) +
-                     soft_max({memory_us(shape, device) * C[49], busy_us, l2_us});
+  schedule.cost_us = cost_us(shape, device, schedule, layout, load);
   return schedule;
 }
 
@@ -111,19 +138,23 @@ std::optional<Schedule> search(const Shape& shape, const Device& device) {
   for (int tile_m = 16; tile_m <= 256 && (tile_m == 16 || tile_m < 2 * shape.m); tile_m *= 2) {
     if (tile_m < 128 && 8 * tile_m <= shape.m) continue;
     for (int groups = 1; groups <= max_groups(tile_m); ++groups) {
-      const int64_t tiles = ceil_div<int64_t>(shape.m, tile_m) * ceil_div<int64_t>(shape.n, groups * kGroupRows);
+      const int64_t tiles =
+          ceil_div<int64_t>(shape.m, tile_m) * ceil_div<int64_t>(shape.n, groups * kGroupRows);
       for (int split = 1; split <= Device::kLargestCluster; ++split) {
         if (split > 1 && tiles * split > int64_t{Device::kMostResident} * device.processors) break;
-        if (const auto schedule = estimate(shape, device, tile_m, groups * kGroupRows, split)) keep_cheaper(best, *schedule);
+        if (const auto schedule = estimate(shape, device, tile_m, groups * kGroupRows, split))
+          keep_cheaper(best, *schedule);
       }
     }
   }
   return best;
 }
 
+}  // namespace
 }  // namespace wgmma
 
-std::optional<Schedule> schedule_wgmma(const Problem& p, const Device& device, int64_t /*scratch_limit*/) {
+std::optional<Schedule> schedule_wgmma(const Problem& p, const Device& device,
+                                       int64_t /*scratch_limit*/) {
   const auto shape = shape_of(p);
   if (!shape || !device.has_wgmma || shape->m > wgmma::kMaxIndex ||
       std::max(2 * p.x.row_stride, p.w.row_stride_bits / 8) > kMaxMapPitch) {
@@ -132,26 +163,32 @@ std::optional<Schedule> schedule_wgmma(const Problem& p, const Device& device, i
   return remembered<wgmma::search>(*shape, device);
 }
 
-Status run_wgmma(const Problem& p, const Schedule& schedule, const Device& device, const Context& context) {
+Status run_wgmma(const Problem& p, const Schedule& schedule, const Device& device,
+                 const Context& context) {
   using namespace wgmma;
   const Shape shape = shape_of(p, schedule.variant);
   const auto tile_m = static_cast<int>(schedule.tile_m);
   Layout layout = make_layout(shape, schedule);
   layout.factors = factor_layout(p.w);
-  if (stores_directly(shape, schedule)) layout.clusters = std::min(layout.clusters, static_cast<uint32_t>(schedule.blocks));
+  if (stores_directly(shape, schedule))
+    layout.clusters = std::min(layout.clusters, static_cast<uint32_t>(schedule.blocks));
   const DeviceScope scope(context.device);
   BITROOF_TRY(scope.status());
   // That keeps memory pages open on a long stream, but delays the first stage of a short one.
   const bool fetches_ahead = layout.code_bytes >= 128 && layout.split == 1;
   CUtensorMap x_map;
   CUtensorMap code_map;
-  BITROOF_TRY(encode_map({p.x.data, 2, shape.m, shape.k, 2 * p.x.row_stride, layout.m_shares.count(0), kBoxColumns, 2 * kBoxColumns}, x_map));
-  BITROOF_TRY(encode_map({p.w.codes, 1, shape.n, ceil_div<int64_t>(shape.k * shape.bits, 8), p.w.row_stride_bits / 8,
-                          layout.n_shares.count(0), layout.code_pitch, swizzle_bytes(shape.instance().codes, tile_m), fetches_ahead},
+  BITROOF_TRY(encode_map({p.x.data, 2, shape.m, shape.k, 2 * p.x.row_stride,
+                          layout.m_shares.count(0), kBoxColumns, 2 * kBoxColumns},
+                         x_map));
+  BITROOF_TRY(encode_map({p.w.codes, 1, shape.n, ceil_div<int64_t>(shape.k * shape.bits, 8),
+                          p.w.row_stride_bits / 8, layout.n_shares.count(0), layout.code_pitch,
+                          swizzle_bytes(shape.instance().codes, tile_m), fetches_ahead},
                          code_map));
   Entry& entry = p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(shape.line, tile_m)
                                            : find_entry<BITROOF_F16>(shape.line, tile_m);
-  const LaunchShape grid{int64_t{layout.clusters} * layout.split, block_threads(schedule), layout.shared_bytes, layout.split, schedule.resident};
+  const LaunchShape grid{int64_t{layout.clusters} * layout.split, block_threads(schedule),
+                         layout.shared_bytes, layout.split, schedule.resident};
   return launch(entry, grid, device, context, {&p, &layout, &x_map, &code_map});
 }
 

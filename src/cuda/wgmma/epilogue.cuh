@@ -1,0 +1,117 @@
+// From the wgmma kernel's sums to y.
+#pragma once
+
+#include "cuda/factors.cuh"
+#include "cuda/wgmma/ring.cuh"
+
+namespace bitroof::cuda::wgmma {
+
+// A quad takes two neighbouring rows of W, so that its results are neighbours in y. The upper quads
+// take them in reverse, which spreads each load over all banks.
+BITROOF_DEVICE bool rows_are_swapped() { return quad_index() >= 4; }
+
+BITROOF_DEVICE int own_row(int i) {
+  return static_cast<int>(threadIdx.x) / 4 * 2 + (i ^ static_cast<int>(rows_are_swapped()));
+}
+
+// Writes one thread's share of a tile: for each eight rows of x, two of them by two rows of W.
+template <class T>
+class TileWriter {
+ public:
+  BITROOF_DEVICE TileWriter(const Problem& p, Tile tile, const PendingBias<2>& bias) {
+    first_m_ = tile.m + 2 * lane_in_quad();
+    first_n_ = tile.n + static_cast<int>(threadIdx.x) / 4 * 2;
+    rows_left_ = first_n_ < tile.n + tile.rows_n ? tile.rows_m - 2 * lane_in_quad() : 0;
+    pairs_ = static_cast<T*>(p.y.data) + first_m_ * p.y.row_stride + first_n_;
+    for (int i = 0; i < 2; ++i) bias_[i] = bias.get(p, i);
+  }
+
+  BITROOF_DEVICE void store_pairs(const Problem& p, int eighth, const float* sums) const {
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const uint32_t pair = Pairs<T>::make(sums[j] + bias_[0], sums[2 + j] + bias_[1]);
+      if (8 * eighth + j >= rows_left_) continue;
+      *reinterpret_cast<uint32_t*>(pairs_ + (8 * eighth + j) * p.y.row_stride) =
+          ptx::permute(pair, pair, rows_are_swapped() ? 0x1032 : 0x3210);
+    }
+  }
+
+  BITROOF_DEVICE void store_singly(const Problem& p, int eighth, const float* sums) const {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const int n = first_n_ + (j / 2 ^ static_cast<int>(rows_are_swapped()));
+      if (8 * eighth + j % 2 < rows_left_ && n < p.w.n) {
+        store(p.y, first_m_ + 8 * eighth + j % 2, n, sums[j] + bias_[j / 2]);
+      }
+    }
+  }
+
+ private:
+  int first_m_, first_n_, rows_left_;
+  T* pairs_;
+  float bias_[2];
+};
+
+// The blocks of a cluster deal out each warp's runs of eight rows of x in turn. Each sends its
+// partial sums to the owner's ring, and the owner adds them in rank order.
+template <class T, int kTileM>
+BITROOF_DEVICE void store_through_ring(const Problem& p, const Block& block,
+                                       const TileWriter<T>& writer,
+                                       const float (&sums)[kTileM / 2]) {
+  const int split = block.layout.split;
+  const int part_bytes = block.threads * static_cast<int>(sizeof(float4));
+  const uint32_t own_place = block.ring + threadIdx.x * sizeof(float4);
+  const int first_owner =
+      block.warp - static_cast<int>(block.layout.by_split.divide(block.warp)) * split;
+  const int first_own = block.rank - first_owner + (block.rank < first_owner ? split : 0);
+  const uint32_t arrived = sums_barrier(block, block.warp);
+  // No block may write to a ring that is still being read.
+  if (split > 1) {
+    ptx::cluster_arrive();
+    const int owned = (kTileM / 8 - first_own + split - 1) / split;
+    if (lane_index() == 0)
+      ptx::barrier_arrive_expecting(arrived, owned * (split - 1) * kWarpSize * 16);
+    ptx::cluster_wait();
+  } else {
+    ptx::sync_first(block.threads);
+  }
+  int owner = first_owner;
+  int turn = 0;  // within the round
+  uint32_t place = own_place + block.rank * part_bytes;
+#pragma unroll
+  for (int eighth = 0; eighth < kTileM / 8; ++eighth) {
+    const float4 four{sums[4 * eighth], sums[4 * eighth + 1], sums[4 * eighth + 2],
+                      sums[4 * eighth + 3]};
+    if (owner == block.rank) {
+      ptx::shared_at<float4>(place) = four;
+    } else {
+      ptx::send(place, owner, arrived, four);
+    }
+    if (++owner == split) owner = 0;
+    if (++turn == split) {
+      turn = 0;
+      place += split * part_bytes;
+    }
+  }
+  if (split > 1) ptx::barrier_wait(arrived, 0);
+  place = own_place;
+#pragma unroll 1
+  for (int eighth = first_own; eighth < kTileM / 8; eighth += split) {
+    float total[4] = {};
+#pragma unroll 2
+    for (int rank = 0; rank < split; ++rank, place += part_bytes) {
+      const auto part = ptx::shared_at<float4>(place);
+      total[0] += part.x;
+      total[1] += part.y;
+      total[2] += part.z;
+      total[3] += part.w;
+    }
+    if (block.layout.stores_pairs) {
+      writer.store_pairs(p, eighth, total);
+    } else {
+      writer.store_singly(p, eighth, total);
+    }
+  }
+}
+
+}  // namespace bitroof::cuda::wgmma
