@@ -34,4 +34,8 @@ set(CMAKE_CUDA_ARCHITECTURES ${BITROOF_CUDA_ARCHITECTURES})
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+  message(FATAL_ERROR "bitroof needs nvcc 12.8 or later, got ${CMAKE_CUDA_COMPILER_VERSION}. "
+    "Name a newer one in CUDACXX, or build for the CPU only with CMAKE_ARGS=-DBITROOF_CUDA=OFF.")
+endif()
 message(NOTICE "bitroof: building CUDA kernels for ${BITROOF_CUDA_ARCHITECTURES}")

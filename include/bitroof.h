@@ -151,7 +151,7 @@ typedef struct bitroof_context {
 typedef struct bitroof_linear_args {
   size_t size;
   bitroof_matrix x;    /* M × K; F32, F16 or BF16 */
-  bitroof_matrix y;    /* M × N; F32, F16 or BF16; overlaps neither x nor itself */
+  bitroof_matrix y;    /* M × N; F32, F16 or BF16; overlaps no other argument, nor itself */
   bitroof_vector bias; /* optional; N values of F32, F16 or BF16 */
 } bitroof_linear_args;
 

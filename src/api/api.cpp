@@ -108,7 +108,7 @@ bitroof_status bitroof_apply_transform(const bitroof_context* context,
   BITROOF_TRY(check_transform(*transform, x->cols));
   BITROOF_TRY(check_output("out", *out, x->rows, x->cols));
   BITROOF_TRY(check_has_data("out", *out));
-  BITROOF_TRY(check_disjoint("out", *out, *x));
+  BITROOF_TRY(check_disjoint("out", *out, "x", *x));
   BITROOF_TRY(find_target(context, target));
   if (has_no_output(*out)) return BITROOF_OK;
   return target.backend->transform(*transform, *x, *out, target.device, *context);

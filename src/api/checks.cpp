@@ -241,16 +241,19 @@ Status check_output(const char* name, const Matrix& matrix, int64_t rows, int64_
   return BITROOF_OK;
 }
 
-Status check_disjoint(const char* name, const Matrix& out, const Matrix& x) {
-  if (out.data == nullptr || is_empty(out) || is_empty(x)) return BITROOF_OK;
+Status check_disjoint(const char* name, const Matrix& out, const char* input_name,
+                      const Matrix& input) {
+  if (out.data == nullptr || input.data == nullptr || is_empty(out) || is_empty(input))
+    return BITROOF_OK;
   const auto out_start = reinterpret_cast<uintptr_t>(out.data);
-  const auto x_start = reinterpret_cast<uintptr_t>(x.data);
-  const Matrix& first = out_start < x_start ? out : x;
-  const Matrix& second = out_start < x_start ? x : out;
-  const uintptr_t distance = std::max(out_start, x_start) - std::min(out_start, x_start);
+  const auto input_start = reinterpret_cast<uintptr_t>(input.data);
+  const Matrix& first = out_start < input_start ? out : input;
+  const Matrix& second = out_start < input_start ? input : out;
+  const uintptr_t distance = std::max(out_start, input_start) - std::min(out_start, input_start);
   REQUIRE(distance >= static_cast<uintptr_t>(span_bytes(first)) ||
               are_side_by_side(first, second, static_cast<int64_t>(distance)),
-          "%s must not overlap x, got addresses %p and %p", name, out.data, x.data);
+          "%s must not overlap %s, got addresses %p and %p", name, input_name, out.data,
+          input.data);
   return BITROOF_OK;
 }
 
@@ -265,9 +268,12 @@ Status check_linear(const bitroof_weight* weight, const bitroof_linear_args* arg
           w.k, w.n, w.k, args->x.cols);
   BITROOF_TRY(check_input("x", args->x));
   BITROOF_TRY(check_output("the output", args->y, args->x.rows, w.n));
-  BITROOF_TRY(check_disjoint("the output", args->y, args->x));
+  BITROOF_TRY(check_disjoint("the output", args->y, "x", args->x));
   BITROOF_TRY(check_optional_vector("bias", args->bias, Types::kFloats, w.n,
                                     "one for each output feature"));
+  const Vector& bias = args->bias;
+  BITROOF_TRY(check_disjoint("the output", args->y, "bias",
+                             {bias.data, bias.dtype, 1, w.n, args->y.row_stride, bias.stride}));
   problem.x = args->x;
   problem.y = args->y;
   problem.bias = args->bias;

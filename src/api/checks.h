@@ -18,7 +18,8 @@ Status check_input(const char* name, const Matrix& matrix);
 // A rows × cols matrix of F32, F16 or BF16 that is written.
 Status check_output(const char* name, const Matrix& matrix, int64_t rows, int64_t cols);
 
-Status check_disjoint(const char* name, const Matrix& out, const Matrix& x);
+Status check_disjoint(const char* name, const Matrix& out, const char* input_name,
+                      const Matrix& input);
 
 // Fills `problem`. Planning comes before the output exists, so y.data may be null.
 Status check_linear(const bitroof_weight* weight, const bitroof_linear_args* args,

@@ -64,6 +64,11 @@ BITROOF_DEVICE void load_windows(const Weight& w, int64_t bit, int step,
   }
 }
 
+// Not fused, so that a code equal to its zero point gives exactly 0.
+BITROOF_DEVICE float apply(Affine affine, float value) {
+  return __fmul_rn(affine.scale, value) + affine.shift;
+}
+
 // Out of line, as it is long and its callers are unrolled.
 inline __device__ __noinline__ Affine load_affine(const Weight& w, int n, int k) {
   return affine_at(w, n, k);
@@ -73,7 +78,7 @@ inline __device__ __noinline__ float scaled_alone(const Weight& w, int n, int k,
                                                   bool unscaled) {
   if (unscaled) return value;
   const Affine affine = load_affine(w, n, k);
-  return affine.scale * value + affine.shift;
+  return apply(affine, value);
 }
 
 // Walks along one row, keeping the current group's scale and shift.
@@ -106,7 +111,7 @@ class RowReader {
     }
     if (k >= group_end_ && k < row_length) enter_group(w, k);
     if (k + kRunLength <= group_end_) {
-      for (float& value : run.values) value = affine_.scale * value + affine_.shift;
+      for (float& value : run.values) value = apply(affine_, value);
       return run;
     }
 #pragma unroll

@@ -1,9 +1,9 @@
 #include "cuda/launch.h"
 
-#include <cuda_runtime_api.h>
-
 #include <algorithm>
 #include <array>
+
+#include "cuda/driver.h"
 
 namespace bitroof::cuda {
 namespace {
@@ -19,6 +19,12 @@ Status raise_shared_limit(Entry& entry, const Device& device, int ordinal) {
   return BITROOF_OK;
 }
 
+bool has_current_context() {
+  static const auto get_current = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  return get_current != nullptr && get_current(&context) == CUDA_SUCCESS && context != nullptr;
+}
+
 }  // namespace
 
 Status check(int error, const char* action) {
@@ -30,6 +36,8 @@ Status check(int error, const char* action) {
 
 DeviceScope::DeviceScope(int device) : device_(device), previous_(device) {
   status_ = check(cudaGetDevice(&previous_), "looking for a device");
+  // A new thread reports device 0, and going "back" to that would take memory on it.
+  if (previous_ != device && !has_current_context()) previous_ = device;
   // Also for the same device: this gives a new thread the context that driver calls need.
   if (status_ == BITROOF_OK) status_ = check(cudaSetDevice(device), "selecting context.device");
 }
@@ -42,8 +50,10 @@ Status launch(Entry& entry, const LaunchShape& shape, const Device& device, cons
               std::initializer_list<const void*> arguments) {
   const DeviceScope scope(context.device);
   BITROOF_TRY(scope.status());
+  // Code compiled for an older architecture has no wait in it, whatever it runs on.
+  const bool overlaps = device.architecture >= 90;
   const int too_much_for_another =
-      shape.resident > 0 ? device.processor_shared_bytes / (shape.resident + 1) : 0;
+      shape.resident > 0 && overlaps ? device.processor_shared_bytes / (shape.resident + 1) : 0;
   const int shared_bytes = std::max(shape.shared_bytes, too_much_for_another);
   if (shared_bytes > 0) BITROOF_TRY(raise_shared_limit(entry, device, context.device));
 
@@ -59,8 +69,7 @@ Status launch(Entry& entry, const LaunchShape& shape, const Device& device, cons
   config.dynamicSmemBytes = static_cast<size_t>(shared_bytes);
   config.stream = static_cast<cudaStream_t>(context.stream);
   config.attrs = attributes.data();
-  // Code compiled for an older architecture has no wait in it, whatever it runs on.
-  if (device.architecture >= 90) config.numAttrs = shape.cluster > 1 ? 2 : 1;
+  if (overlaps) config.numAttrs = shape.cluster > 1 ? 2 : 1;
   return check(cudaLaunchKernelExC(&config, entry.function, const_cast<void**>(arguments.begin())),
                "launching a kernel");
 }

@@ -246,14 +246,20 @@ BITROOF_DEVICE void barrier_arrive_expecting(uint32_t barrier, int bytes) {
                : "memory");
 }
 
-// Returns once the phase with this parity is complete.
+// Returns once the phase with this parity is complete. kFromCluster: other blocks complete it.
+template <bool kFromCluster = false>
 BITROOF_DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
-  asm volatile(
-      "{ .reg .pred done;\n"
-      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "@!done bra again; }" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
+#define BITROOF_WAIT(scope)                                                           \
+  asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.acquire." scope    \
+               ".shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(barrier), \
+               "r"(parity)                                                            \
+               : "memory")
+  if constexpr (kFromCluster) {
+    BITROOF_WAIT("cluster");
+  } else {
+    BITROOF_WAIT("cta");
+  }
+#undef BITROOF_WAIT
 }
 
 // Orders no memory, which spares a fence across the whole device.

@@ -100,7 +100,7 @@ BITROOF_DEVICE void wgmma(float (&sums)[kCount], const uint32_t (&a)[4], uint64_
 #define BITROOF_NAMES_16 BITROOF_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define BITROOF_NAMES_32 \
   BITROOF_NAMES_16       \
-      ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define BITROOF_NAMES_64                                                                         \
   BITROOF_NAMES_32                                                                               \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, " \

@@ -38,6 +38,11 @@ BITROOF_HOST_DEVICE bool has_aligned_rows(const Matrix& matrix, int64_t bytes) {
          (matrix.rows == 1 || matrix.row_stride * dtype_bytes(matrix.dtype) % bytes == 0);
 }
 
+// For a matrix with contiguous rows.
+inline bool has_overlapping_rows(const Matrix& matrix) {
+  return matrix.rows > 1 && matrix.row_stride < matrix.cols;
+}
+
 inline Matrix row_slice(Matrix matrix, int64_t first, int64_t rows) {
   matrix.data = address_of(matrix, first, 0);
   matrix.rows = rows;

@@ -63,7 +63,7 @@ std::optional<Plan> plan_staged(const Backend& backend, const Kernel& kernel, co
     plan->staged_rows = rows;
     plan->scratch_bytes += rows * row_bytes;
     plan->cost_us = (plan->cost_us + backend.transform_cost_us(slab.x, device) + kSlabUs) *
-                    static_cast<double>(all) / static_cast<double>(rows);
+                    static_cast<double>(ceil_div(all, rows));
     keep_cheaper(best, plan);
     if (plan->schedule.scratch_bytes == 0) break;  // shorter slabs would only leave it more
   }
@@ -74,7 +74,8 @@ std::optional<Plan> plan_best_kernel(const Backend& backend, const Device& devic
                                      const Problem& problem, int64_t limit,
                                      const char* only_kernel) {
   const bool must_stage = !is_identity(problem.w.transform);
-  const bool staging_may_help = !has_aligned_rows(problem.x, kRowAlignment);
+  const bool staging_may_help =
+      !has_aligned_rows(problem.x, kRowAlignment) || has_overlapping_rows(problem.x);
   std::optional<Plan> best;
   for (const Kernel& kernel : backend.kernels) {
     if (only_kernel != nullptr && std::strcmp(only_kernel, kernel.name) != 0) continue;

@@ -9,6 +9,9 @@ add_executable(core_tests
   reference.cpp
   scalar_test.cpp)
 target_link_libraries(core_tests PRIVATE bitroof_core GTest::gtest_main Threads::Threads)
+if(BITROOF_CUDA_ARCHITECTURES)
+  target_sources(core_tests PRIVATE cuda_planner_test.cpp)
+endif()
 # The core's objects are linked in, so on Windows their functions are not imports.
 target_compile_definitions(core_tests PRIVATE BITROOF_BUILDING)
 # Compiling these takes far longer than running them.

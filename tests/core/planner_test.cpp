@@ -8,6 +8,7 @@
 #include "cpu/backend.h"
 #include "cpu/compiler.h"
 #include "cpu/features.h"
+#include "problems.h"
 #include "reference.h"
 
 namespace bitroof::test {
@@ -17,28 +18,6 @@ constexpr int64_t kDefault = BITROOF_DEFAULT_SCRATCH_LIMIT;
 constexpr uint32_t kSkylake = cpu::kAvx2 | cpu::kAvx512;
 constexpr uint32_t kSapphireRapids = kSkylake | cpu::kAvx512Bf16;
 constexpr uint32_t kZen4 = kSapphireRapids | cpu::kFullRateBf16;
-
-// 4-bit codes and bf16 activations, with no memory behind them.
-Problem problem_of(int64_t m, int64_t n, int64_t k, int64_t group = 128) {
-  Problem problem{};
-  Weight& w = problem.w;
-  w.n = n;
-  w.k = k;
-  w.bits = 4;
-  w.code_type = BITROOF_CODE_UNSIGNED;
-  w.row_stride_bits = round_up<int64_t>(4 * k, 8);
-  const int64_t groups = ceil_div(k, group);
-  w.scale = {{nullptr, BITROOF_BF16, n, groups, groups, 1}, 1, std::min(group, k)};
-  problem.x = {nullptr, BITROOF_BF16, m, k, k, 1};
-  problem.y = {nullptr, BITROOF_BF16, m, n, n, 1};
-  return problem;
-}
-
-Problem rotated(Problem problem) {
-  problem.w.transform.rotation = BITROOF_ROTATION_HADAMARD;
-  problem.w.transform.block = 1;
-  return problem;
-}
 
 Device processor(uint32_t features, int threads = 1) {
   Device device;

@@ -40,6 +40,7 @@ class Finisher {
     const int part = (work.rank << layout.k_warps_log2) + k_warp;
     const uint32_t own_part =
         partial_sums_ + (part * work.rows_m + 2 * lane_in_quad()) * layout.sum_pitch;
+    if (!split) __syncthreads();  // the sums take the ring's place
     if constexpr (ptx::kHasClusters) {
       if (split) ptx::cluster_wait();
     }
@@ -60,7 +61,7 @@ class Finisher {
     }
     __syncthreads();
     if constexpr (ptx::kHasClusters) {
-      if (split) ptx::barrier_wait(barrier(), 0);
+      if (split) ptx::barrier_wait<true>(barrier(), 0);
     }
   }
 

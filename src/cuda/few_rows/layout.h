@@ -24,7 +24,8 @@ BITROOF_HOST_DEVICE constexpr int chunk_columns(Codes codes) {
 BITROOF_HOST_DEVICE constexpr bool reads_whole_words(Codes codes) { return codes == Codes::kInt4; }
 
 // Offsets are bytes of shared memory. The decoder's table comes first, then the ring of stages,
-// then a barrier and the partial sums. A stage holds codes, then x.
+// then a barrier and the partial sums; a lone block puts its sums in the ring instead.
+// A stage holds codes, then x.
 struct Layout {
   uint32_t m_tiles, n_tiles;
   RowShares shares;  // of W, among the tiles

@@ -37,11 +37,15 @@ Layout make_layout(const Shape& shape, const Schedule& schedule, const Device& d
   layout.x_pitch = 2 * columns + (reads_whole_words(codes) ? 64 : 16);
   layout.x_offset = tile_n * layout.code_pitch;
   layout.stage_bytes = layout.x_offset + rows_m * layout.x_pitch;
-  layout.sum_offset =
-      traits_of(codes).table_bytes +
-      std::min(layout.stages, ceil_div(layout.steps, schedule.split)) * layout.stage_bytes + 16;
+  const int ring = traits_of(codes).table_bytes;
+  // The spare piece holds the barrier, and covers a decoder that reads past its last row.
+  const int ring_end =
+      ring + std::min(layout.stages, ceil_div(layout.steps, schedule.split)) * layout.stage_bytes +
+      16;
+  layout.sum_offset = schedule.split == 1 ? ring : ring_end;
   layout.sum_pitch = 4 * (tile_n / schedule.split + 4);
-  layout.shared_bytes = layout.sum_offset + k_warps * schedule.split * rows_m * layout.sum_pitch;
+  layout.shared_bytes =
+      std::max(ring_end, layout.sum_offset + k_warps * schedule.split * rows_m * layout.sum_pitch);
   return layout;
 }
 

@@ -93,7 +93,7 @@ BITROOF_DEVICE void store_through_ring(const Problem& p, const Block& block,
       place += split * part_bytes;
     }
   }
-  if (split > 1) ptx::barrier_wait(arrived, 0);
+  if (split > 1) ptx::barrier_wait<true>(arrived, 0);
   place = own_place;
 #pragma unroll 1
   for (int eighth = first_own; eighth < kTileM / 8; eighth += split) {

@@ -30,7 +30,10 @@ class GroupScaler {
   // Keeps the weights in columns [first_k, end_k) within f16's range.
   BITROOF_DEVICE void fit_range(const Weight& w, const FactorLayout& layout,
                                 const Decoder<T, kCodes>& decoder, int first_k, int end_k) {
-    if (kIsBf16<T> || (is_integer(w) && w.scale.values.dtype == BITROOF_F16)) return;
+    // Small multiples of an f16 scale are as exact in f16 as they will ever be.
+    const bool shift_fits =
+        !has_shift(w) || w.shift_is_zero_point != 0 || w.shift.values.dtype == BITROOF_F16;
+    if (kIsBf16<T> || (is_integer(w) && w.scale.values.dtype == BITROOF_F16 && shift_fits)) return;
     constexpr int kInFlight = 2;
     float bounds[2] = {};
     const uint32_t last_group = pending_.group_of(w, layout, end_k - 1);

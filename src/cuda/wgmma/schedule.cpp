@@ -156,7 +156,7 @@ std::optional<Schedule> search(const Shape& shape, const Device& device) {
 std::optional<Schedule> schedule_wgmma(const Problem& p, const Device& device,
                                        int64_t /*scratch_limit*/) {
   const auto shape = shape_of(p);
-  if (!shape || !device.has_wgmma || shape->m > wgmma::kMaxIndex ||
+  if (!shape || !device.has_wgmma || shape->m > wgmma::kMaxIndex || has_overlapping_rows(p.x) ||
       std::max(2 * p.x.row_stride, p.w.row_stride_bits / 8) > kMaxMapPitch) {
     return std::nullopt;
   }

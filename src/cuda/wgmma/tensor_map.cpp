@@ -1,9 +1,8 @@
 #include "cuda/wgmma/tensor_map.h"
 
-#include <cudaTypedefs.h>
-#include <cuda_runtime_api.h>
-
 #include <array>
+
+#include "cuda/driver.h"
 
 namespace bitroof::cuda {
 namespace {
@@ -14,17 +13,11 @@ CUtensorMapSwizzle swizzle_of(int bytes) {
   return bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
 }
 
-// Through the runtime, so that the library loads on machines without a driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-  cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
 }  // namespace
 
 Status encode_map(const BoxedMatrix& matrix, CUtensorMap& map) {
-  static const auto encode = find_encoder();
+  static const auto encode =
+      driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   if (encode == nullptr)
     return fail(BITROOF_DEVICE_ERROR, "the driver lacks cuTensorMapEncodeTiled");
   const std::array sizes{static_cast<cuuint64_t>(matrix.cols),
