@@ -227,10 +227,13 @@ std::optional<Schedule> schedule_general(const Problem& p, const Device& device,
                                          int64_t /*scratch_limit*/) {
   Schedule schedule;
   schedule.tile_m = p.x.rows <= 2 * kShortTile ? kShortTile : kTallTile;
-  const double weights_per_cycle = schedule.tile_m == kShortTile ? 2.5 : 1.3;  // for each processor
-  const double decoded = static_cast<double>(p.w.n) * static_cast<double>(p.w.k) *
-                         static_cast<double>(ceil_div(p.x.rows, schedule.tile_m));
-  schedule.cost_us = 6 + decoded / (weights_per_cycle * device.processors * device.cycles_per_us);
+  // Two blocks run on each processor, each at its own pace however few there are.
+  const bool is_short = schedule.tile_m == kShortTile;
+  const int64_t tiles =
+      ceil_div(p.x.rows, schedule.tile_m) * ceil_div<int64_t>(p.w.n, is_short ? 16 : 32);
+  const double tile_cycles = static_cast<double>(p.w.k) * (is_short ? 10 : 45);
+  schedule.cost_us = 6 + static_cast<double>(ceil_div<int64_t>(tiles, 2 * device.processors)) *
+                             tile_cycles / device.cycles_per_us;
   return schedule;
 }
 

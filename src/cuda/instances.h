@@ -27,32 +27,22 @@ struct Instance {
   Codes codes;
   // Scale and shift are read anew for each run of this many weights. 0: one scale a row, no shift.
   int span;
+  bool common = false;  // worth more build time
 };
 
 // A weight takes the first line that serves it.
 inline constexpr std::array kInstances{
-    Instance{Codes::kInt4, 128},
-    Instance{Codes::kInt4, 64},
-    Instance{Codes::kInt4, 32},
-    Instance{Codes::kInt8, 0},
-    Instance{Codes::kInt8, 32},
-    Instance{Codes::kInt8, 16},
-    Instance{Codes::kE4m3, 0},
-    Instance{Codes::kE4m3, 128},
-    Instance{Codes::kE4m3, 32},
-    Instance{Codes::kE5m2, 0},
-    Instance{Codes::kInt2, 128},
-    Instance{Codes::kLookup2, 0},
-    Instance{Codes::kLookup3, 0},
-    Instance{Codes::kLookup3, 128},
-    Instance{Codes::kLookup4, 0},
-    Instance{Codes::kLookup4, 64},
-    Instance{Codes::kLookup4, 32},
-    Instance{Codes::kLookup4, 16},
-    Instance{Codes::kIntAnyWidth, 64},
-    Instance{Codes::kIntAnyWidth, 16},
-    Instance{Codes::kLookupAnyWidth, 0},
-    Instance{Codes::kLookupAnyWidth, 64},
+    Instance{Codes::kInt4, 128, true},    Instance{Codes::kInt4, 64},
+    Instance{Codes::kInt4, 32},           Instance{Codes::kInt8, 0, true},
+    Instance{Codes::kInt8, 32},           Instance{Codes::kInt8, 16},
+    Instance{Codes::kE4m3, 0, true},      Instance{Codes::kE4m3, 128},
+    Instance{Codes::kE4m3, 32},           Instance{Codes::kE5m2, 0},
+    Instance{Codes::kInt2, 128, true},    Instance{Codes::kLookup2, 0, true},
+    Instance{Codes::kLookup3, 0, true},   Instance{Codes::kLookup3, 128},
+    Instance{Codes::kLookup4, 0, true},   Instance{Codes::kLookup4, 64},
+    Instance{Codes::kLookup4, 32},        Instance{Codes::kLookup4, 16},
+    Instance{Codes::kIntAnyWidth, 64},    Instance{Codes::kIntAnyWidth, 16},
+    Instance{Codes::kLookupAnyWidth, 0},  Instance{Codes::kLookupAnyWidth, 64},
     Instance{Codes::kLookupAnyWidth, 16},
 };
 

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <initializer_list>
+#include <utility>
 
 #include "format/kernel.h"
 
@@ -30,6 +31,16 @@ template <auto kFunction>
 Entry& entry_of() {
   static Entry entry{reinterpret_cast<const void*>(kFunction)};
   return entry;
+}
+
+// Turns a run-time index below kCount into a constant: returns select(std::integral_constant).
+template <size_t kCount, class Select>
+Entry* select_entry(size_t index, Select select) {
+  return [&]<size_t... kIndices>(std::index_sequence<kIndices...>) {
+    Entry* entry = nullptr;
+    ((entry = index == kIndices ? select(std::integral_constant<size_t, kIndices>{}) : entry), ...);
+    return entry;
+  }(std::make_index_sequence<kCount>());
 }
 
 // From sm_90 on, the kernel may start before the previous one ends, so it must call

@@ -165,6 +165,8 @@ TEST_F(Api, ChecksOperands) {
   expect_refusal("the output must not overlap itself, got strides (5, 1) for 3 x 6");
   args.y.data = static_cast<float*>(args.x.data) + 60;
   expect_refusal("the output must not overlap x, got addresses ");
+  args.bias = {args.y.data, BITROOF_F32, 6, 1};
+  expect_refusal("the output must not overlap bias");
   args.bias = x.vector();
   expect_refusal("bias must have 6 values, one for each output feature, got 64");
 }

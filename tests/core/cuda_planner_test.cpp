@@ -73,6 +73,11 @@ TEST(CudaPlanner, GivesCommonLayersATunedKernelWithoutScratch) {
   }
 }
 
+TEST(CudaPlanner, SplitsANarrowLayerAlongK) {
+  for (const int64_t m : {1, 16, 64})
+    EXPECT_GT(plan_for(problem_of(m, 32, 188160), hopper()).schedule.split, 1);
+}
+
 TEST(CudaPlanner, KeepsTuringFromBf16TensorCores) {
   const Problem problem = problem_of(16, 4096, 4096);
   EXPECT_TRUE(is_general(plan_for(problem, turing())));

@@ -6,8 +6,6 @@
 // Partial sums, from the warps and from the blocks of a cluster, are added in a fixed order.
 #pragma once
 
-#include <utility>
-
 #include "cuda/few_rows/copier.cuh"
 #include "cuda/few_rows/finisher.cuh"
 #include "cuda/few_rows/product.cuh"
@@ -95,12 +93,11 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 template <int32_t kInputDtype>
 Entry& find_entry(int instance, int tile_m) {
   using T = std::conditional_t<kInputDtype == BITROOF_BF16, Bf16, F16>;
-  return [&]<size_t... kLines>(std::index_sequence<kLines...>) -> Entry& {
-    static constexpr Entry& (*kEntries[][2])() = {
-        {entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 8>>,
-         entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 16>>}...};
-    return kEntries[instance][tile_m / 16]();
-  }(std::make_index_sequence<kInstances.size()>());
+  return *select_entry<kInstances.size()>(instance, [&]<class Line>(Line /*line*/) {
+    constexpr Instance kInstance = kInstances[Line::value];
+    return tile_m == 8 ? &entry_of<kernel<T, kInstance.codes, kInstance.span, 8>>()
+                       : &entry_of<kernel<T, kInstance.codes, kInstance.span, 16>>();
+  });
 }
 
 }  // namespace bitroof::cuda::few_rows

@@ -7,8 +7,6 @@
 // Chunk t's product is then right in columns 2t and 2t + 1, which belong to lane t of each quad.
 // So that lane alone loads and applies the chunk's scale and shift, and one pass gives every Σx.
 // For short groups and one row of x, the two columns hold the two halves of the chunk instead.
-#include <utility>
-
 #include "cuda/decoders/all.cuh"
 #include "cuda/factors.cuh"
 #include "cuda/gemv/layout.h"
@@ -186,23 +184,19 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentWarps* kWarpSize / kMaxT
   store(p.y, own_m, first_n + own_row, row_factors.apply(p, sum, decoder.unit));
 }
 
-template <class T, size_t kLine>
-constexpr auto entry_getter() -> Entry& (*)() {
-  if constexpr (serves(kInstances[kLine])) {
-    return entry_of<kernel<T, kInstances[kLine].codes, kInstances[kLine].span>>;
-  } else {
-    return nullptr;
-  }
-}
-
 }  // namespace
 
 Entry& find_entry(int32_t input_dtype, int instance) {
-  return [&]<size_t... kLines>(std::index_sequence<kLines...>) -> Entry& {
-    static constexpr Entry& (*kEntries[][2])() = {
-        {entry_getter<Bf16, kLines>(), entry_getter<F16, kLines>()}...};
-    return kEntries[instance][input_dtype == BITROOF_F16 ? 1 : 0]();
-  }(std::make_index_sequence<kInstances.size()>());
+  return *select_entry<kInstances.size()>(instance, [&]<class Line>(Line /*line*/) -> Entry* {
+    constexpr Instance kInstance = kInstances[Line::value];
+    if constexpr (serves(kInstance)) {
+      return input_dtype == BITROOF_F16
+                 ? &entry_of<kernel<F16, kInstance.codes, kInstance.span>>()
+                 : &entry_of<kernel<Bf16, kInstance.codes, kInstance.span>>();
+    } else {
+      return nullptr;
+    }
+  });
 }
 
 }  // namespace bitroof::cuda::gemv

@@ -5,8 +5,7 @@
 // engine fills a ring of stages, which runs on from one tile into the next.
 #pragma once
 
-#include <bit>
-#include <utility>
+#include <algorithm>
 
 #include "cuda/wgmma/epilogue.cuh"
 #include "cuda/wgmma/scalers.cuh"
@@ -185,15 +184,19 @@ __global__ void __launch_bounds__(max_groups(kTileM) * kGroupThreads + loader_th
 template <int32_t kInputDtype>
 Entry& find_entry(int instance, int tile_m) {
   using T = std::conditional_t<kInputDtype == BITROOF_BF16, Bf16, F16>;
-  return [&]<size_t... kLines>(std::index_sequence<kLines...>) -> Entry& {
-    static constexpr Entry& (*kEntries[][5])() = {
-        {entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 16>>,
-         entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 32>>,
-         entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 64>>,
-         entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 128>>,
-         entry_of<kernel<T, kInstances[kLines].codes, kInstances[kLines].span, 256>>}...};
-    return kEntries[instance][std::countr_zero(static_cast<unsigned>(tile_m / 16))]();
-  }(std::make_index_sequence<kInstances.size()>());
+  constexpr size_t kHeights = kTileHeights.size();
+  const size_t height =
+      std::find(kTileHeights.begin(), kTileHeights.end(), tile_m) - kTileHeights.begin();
+  return *select_entry<kInstances.size() * kHeights>(
+      instance * kHeights + height, []<class Index>(Index /*index*/) -> Entry* {
+        constexpr Instance kInstance = kInstances[Index::value / kHeights];
+        constexpr int kTileM = kTileHeights[Index::value % kHeights];
+        if constexpr (has_tile(kInstance, kTileM)) {
+          return &entry_of<kernel<T, kInstance.codes, kInstance.span, kTileM>>();
+        } else {
+          return nullptr;
+        }
+      });
 }
 
 }  // namespace bitroof::cuda::wgmma

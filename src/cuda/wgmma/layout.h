@@ -11,16 +11,23 @@ inline constexpr int kGroupThreads = 128;  // a warpgroup
 inline constexpr int kGroupRows = 64;      // of W
 inline constexpr int kBoxColumns = 64;     // of x: the 128 bytes that the swizzle spans
 
-// What the register budget allows.
-BITROOF_HOST_DEVICE constexpr int max_groups(int tile_m) {
-  if (tile_m == 256) return 2;
-  return tile_m == 128 ? 3 : 4;
+// Rows of x in a tile. Those between the powers of two waste less of the last wave of blocks.
+inline constexpr std::array kTileHeights{16, 32, 64, 96, 128, 160, 192, 256};
+
+constexpr bool has_tile(Instance instance, int tile_m) {
+  return instance.common || (tile_m & (tile_m - 1)) == 0;
 }
 
-// One warp issues the copies. The tallest tile needs its registers, which only a whole warpgroup
+// What the register budget allows.
+BITROOF_HOST_DEVICE constexpr int max_groups(int tile_m) {
+  if (tile_m > 128) return 2;
+  return tile_m > 64 ? 3 : 4;
+}
+
+// One warp issues the copies. The tallest tiles need its registers, which only a whole warpgroup
 // can give up.
 BITROOF_HOST_DEVICE constexpr int loader_threads(int tile_m) {
-  return tile_m == 256 ? kGroupThreads : 32;
+  return tile_m > 128 ? kGroupThreads : 32;
 }
 
 // Long stages read memory best, but the ring needs several. Rows of codes must be 32 bytes or more.

@@ -22,7 +22,7 @@ int block_threads(const Schedule& schedule) {
 // How many blocks a processor has registers for.
 int most_resident(const Schedule& schedule) {
   const auto tile_m = static_cast<int>(schedule.tile_m);
-  return tile_m == 256 ? 1 : (max_groups(tile_m) + 1) * kGroupThreads / block_threads(schedule);
+  return tile_m > 128 ? 1 : (max_groups(tile_m) + 1) * kGroupThreads / block_threads(schedule);
 }
 
 bool stores_directly(const Shape& shape, const Schedule& schedule) {
@@ -135,8 +135,8 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, int t
 
 std::optional<Schedule> search(const Shape& shape, const Device& device) {
   std::optional<Schedule> best;
-  for (int tile_m = 16; tile_m <= 256 && (tile_m == 16 || tile_m < 2 * shape.m); tile_m *= 2) {
-    if (tile_m < 128 && 8 * tile_m <= shape.m) continue;
+  for (const int tile_m : kTileHeights) {
+    if (!has_tile(shape.instance(), tile_m) || (tile_m < 128 && 8 * tile_m <= shape.m)) continue;
     for (int groups = 1; groups <= max_groups(tile_m); ++groups) {
       const int64_t tiles =
           ceil_div<int64_t>(shape.m, tile_m) * ceil_div<int64_t>(shape.n, groups * kGroupRows);
@@ -146,6 +146,7 @@ std::optional<Schedule> search(const Shape& shape, const Device& device) {
           keep_cheaper(best, *schedule);
       }
     }
+    if (tile_m >= shape.m) break;
   }
   return best;
 }
