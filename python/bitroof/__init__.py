@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from bitroof import testing as testing
+    from bitroof.checkpoints.loading import load as load
+    from bitroof.checkpoints.saving import save as save
     from bitroof.convert import quantize_model as quantize_model
     from bitroof.functional import Plan as Plan
     from bitroof.functional import linear as linear
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _EXPORTS = {
+    "checkpoints.loading": ["load"],
+    "checkpoints.saving": ["save"],
     "convert": ["quantize_model"],
     "functional": ["Plan", "linear", "plan"],
     "module": ["Linear"],

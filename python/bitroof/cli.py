@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from bitroof.terminal import first_line, printable
 FAILURE = 1
 BAD_USAGE = 2
 INTERRUPTED = 130
+
+CHECKPOINT = "a safetensors or GGUF file, a folder, or a hub name"
 
 Value = TypeVar("Value")
 
@@ -67,6 +70,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _seed(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(f"must be a whole number; got {text!r}")
+    return int(text)
+
+
 def _peer(text: str) -> str:
     if text not in (*settings.PEERS, "none"):
         raise ValueError(f"a peer must be one of {', '.join(settings.PEERS)} or none; got {text!r}")
@@ -88,9 +97,10 @@ def _output(*suffixes: str) -> Callable[[str], Path]:
     return _one(parse)
 
 
-def _add_device_options(parser: Parser) -> None:
+def _add_device_options(parser: Parser, activations: bool = True) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU, if bitroof has one)")
-    parser.add_argument("--dtype", choices=settings.DTYPES, help="of the activations")
+    if activations:
+        parser.add_argument("--dtype", choices=settings.DTYPES, help="of the activations")
     parser.add_argument("--threads", type=_one(_count), help="CPU threads (default: torch's)")
 
 
@@ -170,6 +180,38 @@ def _add_demo_options(parser: Parser) -> None:
     parser.set_defaults(run=_demo)
 
 
+def _add_inspect_options(parser: Parser) -> None:
+    parser.add_argument("file", metavar="FILE", help=CHECKPOINT)
+    parser.add_argument("--tensors", action="store_true", help="also list every tensor")
+    parser.set_defaults(run=_inspect)
+
+
+def _add_quantize_options(parser: Parser) -> None:
+    parser.add_argument("input", metavar="IN", help=CHECKPOINT)
+    parser.add_argument(
+        "output", type=_output(".safetensors", ".sft"), metavar="OUT", help="a safetensors file"
+    )
+    parser.add_argument(
+        "--format",
+        required=True,
+        help="int8, int8-convrot, fp8, fp8-e5m2, int2 to int7, or orbit1 to orbit8",
+    )
+    parser.add_argument(
+        "--group-size", type=_one(_count), metavar="N", help="weights that share a scale"
+    )
+    parser.add_argument("--seed", type=_one(_seed), default=0, help="of the orbit rotation")
+    _add_list(
+        parser,
+        "--skip",
+        parse=str,
+        metavar="PATTERN",
+        help="modules to leave dense, besides embeddings, lm_head and routers",
+    )
+    parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    _add_device_options(parser, activations=False)
+    parser.set_defaults(run=_quantize)
+
+
 def _choose_device(options: argparse.Namespace) -> tuple[str, str]:
     import torch
 
@@ -219,6 +261,35 @@ def _demo(options: argparse.Namespace) -> int:
     return 0
 
 
+def _inspect(options: argparse.Namespace) -> int:
+    from bitroof.checkpoints.commands import run_inspect
+
+    run_inspect(options.file, options.tensors)
+    return 0
+
+
+def _quantize(options: argparse.Namespace) -> int:
+    from bitroof.checkpoints.commands import Job, run_quantize
+
+    job = Job(
+        options.input,
+        options.output,
+        options.format,
+        options.group_size,
+        options.seed,
+        options.skip or (),
+        _choose_device(options)[0],
+        options.force,
+    )
+    # Like Ctrl-C, a request to terminate then unwinds, which removes the draft.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        run_quantize(job)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0
+
+
 def make_parser() -> Parser:
     parser = Parser(prog="bitroof", description="Low-bit linear layers for PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -229,6 +300,8 @@ def make_parser() -> Parser:
     add("info", "show the version, the build, the devices and the kernels").set_defaults(run=_info)
     _add_bench_options(add("bench", "check and time bitroof beside dense layers and its peers"))
     _add_demo_options(add("demo", "quantize a language model and compare it with the original"))
+    _add_inspect_options(add("inspect", "show what a checkpoint holds"))
+    _add_quantize_options(add("quantize", "quantize a checkpoint, one tensor at a time"))
     return parser
 
 

@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints. docs/checkpoints.md describes them."""

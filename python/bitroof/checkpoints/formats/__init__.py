@@ -1,0 +1,1 @@
+"""One small reader for each way of storing a quantized weight."""

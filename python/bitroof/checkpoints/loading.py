@@ -1,0 +1,258 @@
+"""bitroof.load: reads and checks everything, and only then changes the model."""
+
+from __future__ import annotations
+
+import copy
+import os
+import warnings
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from bitroof.checkpoints.detect import Contents, detect, is_ignored, match_names
+from bitroof.checkpoints.layer import Layer
+from bitroof.checkpoints.relayout import aligned
+from bitroof.checkpoints.slots import Slot, find_slots
+from bitroof.checkpoints.source import Entry, Source
+from bitroof.convert import _is_plain
+from bitroof.functional import check_activations
+from bitroof.module import Linear
+from bitroof.weight import Weight
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def load(
+    model: Model,
+    path: str | os.PathLike[str],
+    *,
+    device: torch.device | str | None = None,
+    prefix: str | None = None,
+    activations: str = "float",
+    revision: str | None = None,
+) -> Model:
+    """Fills the model from a checkpoint, with bitroof.Linear for its quantized layers.
+
+    The model may be on the meta device. It is changed in place, or after an error not at all.
+
+    Args:
+        path: A safetensors or GGUF file, a folder, or a hub name such as "owner/name/subfolder".
+        device: Where the tensors go. By default each stays on its own, with the CPU for meta.
+        prefix: What the file's names have in front of the model's. By default it is found.
+        revision: A branch, tag or commit on the hub.
+    """
+    check_activations(activations)
+    plan = _Plan(model, None if device is None else torch.device(device))
+    # The caller may still be inside `with torch.device("meta")`.
+    with torch.device("cpu"), torch.no_grad():
+        plan.read(detect(Source.open(path, revision)), prefix)
+    for message in plan.warnings:  # which a filter may turn into errors
+        warnings.warn(message, stacklevel=2)
+    plan.commit()
+    return model
+
+
+class _Plan:
+    def __init__(self, model: nn.Module, device: torch.device | None) -> None:
+        self.model = model
+        self.device = device
+        self.slots = find_slots(model)
+        self.tensors: dict[Slot, Tensor] = {}
+        self.layers: dict[nn.Module, Linear] = {}
+        self.warnings: list[str] = []
+        self._read_by_parent = {
+            module.out_proj
+            for module in model.modules()
+            if isinstance(module, nn.MultiheadAttention)
+        }
+
+    def read(self, contents: Contents, prefix: str | None) -> None:
+        stored = self._match(contents, prefix)
+        weights: dict[nn.Module, Weight] = {}
+        tied: dict[int, Tensor] = {}
+        expanded = []
+        for name, item in stored.items():
+            slot = self.slots[name]
+            if isinstance(item, Layer):
+                w = _read_layer(item, slot)
+                if self._is_replaceable(slot, item) and w.shape == _matrix_shape(slot, item):
+                    weights[slot.module] = aligned(w).to(self._device(slot), slot.value.dtype)
+                    continue
+                expanded.append(name)
+                value = w.dequantize(slot.value.dtype).view(slot.value.shape)
+            else:
+                value = _read_plain(name, item, slot)
+            if isinstance(slot.value, Weight):
+                raise ValueError(f"{name} is quantized in the model, but would load as dense")
+            value = value.to(self._device(slot), slot.value.dtype)
+            # Tied tensors stay tied, unless the file gives them different values.
+            earlier = tied.get(slot.identity)
+            same = earlier is not None and _same_bytes(earlier, value)
+            self.tensors[slot] = earlier if earlier is not None and same else _like(slot, value)
+            tied.setdefault(slot.identity, self.tensors[slot])
+        self._fill_absent(stored, tied, weights)
+        self._make_layers(weights)
+        if expanded:
+            self._warn(
+                expanded, "were dequantized, since bitroof.Linear cannot replace their modules"
+            )
+
+    def commit(self) -> None:
+        for slot, value in self.tensors.items():
+            if slot.module not in self.layers:
+                setattr(slot.module, slot.attribute, value)
+        for name, module in list(self.model.named_modules(remove_duplicate=False)):
+            if module in self.layers:
+                parent, _, child = name.rpartition(".")
+                self.model.get_submodule(parent).register_module(child, self.layers[module])
+
+    def _warn(self, names: list[str], predicate: str) -> None:
+        self.warnings.append(f"{len(names)} tensors, such as {names[0]!r}, {predicate}")
+
+    def _device(self, slot: Slot) -> torch.device:
+        own = slot.value.device
+        return self.device or (torch.device("cpu") if own.type == "meta" else own)
+
+    def _match(self, contents: Contents, prefix: str | None) -> dict[str, Layer | Entry]:
+        """What the file has for the model, by the model's names."""
+        items: dict[str, Layer | Entry] = {**contents.plain, **contents.layers}
+        if prefix is None:
+            prefix, lacking = match_names(items, self.slots)
+        elif isinstance(prefix, str):
+            prefix, lacking = prefix and prefix.removesuffix(".") + ".", ""
+        else:
+            raise TypeError(f"prefix must be a string, got {type(prefix).__name__}")
+        stored, unused = {}, []
+        for key, item in items.items():
+            if not key.startswith(prefix):
+                continue
+            name = lacking + key.removeprefix(prefix)
+            if name not in self.slots and key in self.slots:  # a head, beside its base model
+                name = key
+            if name in self.slots:
+                stored[name] = item
+            elif isinstance(item, Layer):
+                raise ValueError(f"the model has no {name} for the checkpoint's {item.keys[0]}")
+            elif not is_ignored(key):
+                unused += self._check_unused(key, name, item, contents)
+        if unused:
+            self._warn(unused, "have no place in the model and were not loaded")
+        return stored
+
+    def _check_unused(self, key: str, name: str, entry: Entry, contents: Contents) -> list[str]:
+        """Refuses a tensor whose loss would change what a layer computes."""
+        owner, _, part = key.rpartition(".")
+        if part == "bias" and name.removesuffix("bias") + "weight" in self.slots:
+            if entry.read().float().any():  # GPTQ's packers give every layer a bias, of zeros
+                raise ValueError(f"the model has no {name} for the checkpoint's {key}")
+            return []
+        layer = contents.layers.get(f"{owner}.weight") or contents.layers.get(owner)
+        if layer is not None:
+            if slot := self.slots.get(name.rpartition(".")[0] + ".weight"):
+                _read_layer(layer, slot)  # which may refuse the format by name
+            raise ValueError(f"{key} is no part of {layer.label} as bitroof knows it")
+        return [key]
+
+    def _is_replaceable(self, slot: Slot, layer: Layer) -> bool:
+        module = slot.module
+        if slot.attribute != "weight" or module in self._read_by_parent:
+            return False
+        if isinstance(module, nn.Linear):
+            return _is_plain(module)
+        return isinstance(module, Linear) or _is_transposed(slot, layer)
+
+    def _fill_absent(
+        self,
+        stored: dict[str, Layer | Entry],
+        tied: dict[int, Tensor],
+        weights: dict[nn.Module, Weight],
+    ) -> None:
+        missing, unset = [], []
+        for name, slot in self.slots.items():
+            if name in stored or (slot.attribute == "weight" and slot.module in weights):
+                continue
+            if slot.identity in tied:
+                self.tensors[slot] = tied[slot.identity]
+            elif slot.persistent:
+                missing.append(name)
+            elif (value := self._computed_buffer(slot)) is not None:
+                self.tensors[slot] = value.to(self._device(slot))
+            else:
+                unset.append(name)
+        if missing:
+            others = f" and {len(missing) - 1} more of the model's tensors" if missing[1:] else ""
+            raise ValueError(f"the checkpoint lacks {missing[0]}{others}")
+        if unset:
+            self._warn(unset, "are still on the meta device, as no checkpoint holds such buffers")
+
+    def _computed_buffer(self, slot: Slot) -> Tensor | None:
+        """A buffer that is never saved. A transformers model can compute its own again."""
+        value = slot.value
+        assert isinstance(value, Tensor)
+        initialize = getattr(self.model, "_init_weights", None)
+        if not value.is_meta or initialize is None:
+            return None if value.is_meta else value
+        # On a copy with nothing but such buffers in memory, so that nothing else is touched.
+        module = copy.copy(slot.module)
+        module._parameters = {
+            name: p if p is None else nn.Parameter(p.to("meta"), p.requires_grad)
+            for name, p in module._parameters.items()
+        }
+        module._buffers = {n: b if b is None else b.to("meta") for n, b in module._buffers.items()}
+        if any(not p.is_meta for p in module.parameters()):
+            return None
+        blank = torch.empty_like(value, device="cpu")
+        blank.flatten().view(torch.uint8).fill_(0xFF)
+        module._buffers[slot.attribute] = blank.clone()
+        initialize(module)
+        result: Tensor = getattr(module, slot.attribute)
+        return None if result.is_meta or _same_bytes(result, blank) else result
+
+    def _make_layers(self, weights: dict[nn.Module, Weight]) -> None:
+        biases = {s.module: value for s, value in self.tensors.items() if s.attribute == "bias"}
+        for module, w in weights.items():
+            self.layers[module] = Linear(w, biases.get(module)).train(module.training)
+
+
+def _is_transposed(slot: Slot, layer: Layer) -> bool:
+    return layer.transposes_conv1d and type(slot.module).__name__ == "Conv1D"
+
+
+def _matrix_shape(slot: Slot, layer: Layer) -> tuple[int, int]:
+    shape = slot.value.shape or torch.Size([1])
+    n, k = shape[0], shape[1:].numel()
+    return (k, n) if _is_transposed(slot, layer) else (n, k)
+
+
+def _read_layer(layer: Layer, slot: Slot) -> Weight:
+    n, k = _matrix_shape(slot, layer)
+    try:
+        if n * k == 0:
+            raise ValueError("a quantized weight must not be empty")
+        return layer.read(n, k)
+    except (TypeError, ValueError) as error:
+        shape = list(slot.value.shape)
+        raise ValueError(f"cannot load {layer.name}, {shape} in the model: {error}") from None
+
+
+def _read_plain(name: str, entry: Entry, slot: Slot) -> Tensor:
+    held = slot.value
+    value = entry.read()
+    if held.dtype.is_floating_point and not value.is_floating_point():
+        raise ValueError(f"{name} is {value.dtype}, in a quantized format that is not supported")
+    # GGUF drops dimensions of 1.
+    if [size for size in value.shape if size != 1] != [size for size in held.shape if size != 1]:
+        raise ValueError(f"{name} must have shape {list(held.shape)}, got {list(value.shape)}")
+    return value.view(held.shape)
+
+
+def _like(slot: Slot, value: Tensor) -> Tensor:
+    if isinstance(slot.value, nn.Parameter):
+        return nn.Parameter(value, slot.value.requires_grad)
+    return value
+
+
+def _same_bytes(first: Tensor, second: Tensor) -> bool:
+    first, second = (t.detach().flatten().view(torch.uint8) for t in (first, second))
+    return first.is_meta or torch.equal(first, second)
