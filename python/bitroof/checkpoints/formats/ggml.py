@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from bitroof.checkpoints.layer import Layer, unsupported
-from bitroof.checkpoints.relayout import build_rows
-from bitroof.packing import pack
+from bitroof.checkpoints.relayout import build_rows, pack_rows
 from bitroof.weight import Weight
 
 # Bits in a code, and weights in a block.
@@ -49,7 +48,7 @@ class Ggml(Layer):
         if k % block:  # ComfyUI-GGUF reshapes such tensors, so that blocks cross the ends of rows
             n, k = n * k // block, block
         blocks = entry.read().view(n, k // block, -1)
-        codes = build_rows(n, k, bits, lambda rows: pack(_codes(kind, blocks[rows]), bits))
+        codes = build_rows(n, k, bits, lambda rows: pack_rows(_codes(kind, blocks[rows]), bits))
 
         if kind == "Q6_K":
             return Weight.affine(
@@ -93,10 +92,17 @@ def _half(blocks: Tensor, offset: int) -> Tensor:
     return values.clone(memory_format=torch.contiguous_format)
 
 
-def _fields(data: Tensor, bits: int, dim: int = -2) -> Tensor:
-    """Every field of each byte, lowest first, along a new dimension."""
-    fields = torch.stack([data >> shift for shift in range(0, 8, bits)], dim)
-    return fields.bitwise_and_((1 << bits) - 1)
+def _fields(data: Tensor, bits: int) -> Tensor:
+    """Each run of bytes as its lowest fields, then its next ones, and so on. Eight at a time."""
+    words = data.clone(memory_format=torch.contiguous_format).view(torch.int64)
+    fields = torch.stack([words >> shift for shift in range(0, 8, bits)], -2)
+    return fields.view(torch.uint8).bitwise_and_((1 << bits) - 1)
+
+
+def _bits(data: Tensor) -> Tensor:
+    """Each byte as eight, from its lowest bit: copy it to all, and keep another bit of each."""
+    words = data.long().mul_(0x0101010101010101).bitwise_and_(0x8040201008040201 - 2**64)
+    return words.view(torch.uint8).clamp_(max=1)
 
 
 def _codes(kind: str, blocks: Tensor) -> Tensor:
@@ -112,7 +118,7 @@ def _codes(kind: str, blocks: Tensor) -> Tensor:
         high = _fields(blocks[..., 16:48], 1) if kind == "Q5_K" else None
     else:
         low = _fields(blocks[..., -16:], 4)
-        high = _fields(blocks[..., -20:-16].contiguous(), 1, -1) if kind[1] == "5" else None
+        high = _bits(blocks[..., -20:-16]) if kind[1] == "5" else None
     return low.flatten(1) if high is None else low.flatten(1).bitwise_or_(high.flatten(1) << 4)
 
 
