@@ -164,7 +164,7 @@ def test_what_cannot_be_replaced_is_dequantized_with_a_warning(tmp_path):
     model.update({"table": nn.Embedding(8, 32), "conv": nn.Conv2d(2, 8, 3, bias=False)})
     model.head.weight = model.table.weight
     model.hooked.register_forward_hook(lambda *_: None)
-    with pytest.warns(UserWarning, match="3 tensors.*dequantized"):
+    with pytest.warns(UserWarning, match="dequantized.* and 2 more"):
         bitroof.load(model, write_folder(tmp_path, tensors))
     assert all(torch.equal(model[name].weight.flatten(1), w) for name, w in expected.items())
     assert model.head.weight is model.table.weight
@@ -183,10 +183,20 @@ def test_leftovers_on_either_side_give_warnings(tmp_path):
     model = linears(layer=(8, 32))
     model.register_buffer("angles", torch.empty(4, device="meta"), persistent=False)
     write_folder(tmp_path, int8_layer("layer", 8, 32) | {"extra.inv_freq": torch.ones(2)})
-    with pytest.warns(UserWarning, match="tensors") as caught:
+    with pytest.warns(UserWarning, match="not loaded|meta device") as caught:
         bitroof.load(model, tmp_path)
     assert "'extra.inv_freq'" in str(caught[0].message)
-    assert "'angles', are still on the meta device" in str(caught[1].message)
+    assert "'angles'" in str(caught[1].message)
+
+
+def test_dense_tensors_with_the_names_of_quantized_ones(tmp_path):
+    tensors = {"layer.weight": torch.eye(2), "layer.scale_weight": torch.ones(())}
+    model = linears(layer=(2, 2))
+    model.layer.W_q = nn.Parameter(torch.zeros(2))
+    bitroof.load(model, write_folder(tmp_path / "a", tensors | {"layer.W_q": torch.ones(2)}))
+    assert torch.equal(model.layer.weight, torch.eye(2))
+    tensors["layer.scale_weight"] = torch.tensor(2.0)
+    assert_refused(linears(layer=(2, 2)), write_folder(tmp_path / "b", tensors), "scale_weight")
 
 
 FAMILIES = [
@@ -253,7 +263,7 @@ def test_a_model_that_disagrees_is_left_as_it_was(tmp_path):
     a, b = (8, 32, True), (8, 32)
     assert_refused(linears(device="cpu", a=a), tmp_path, "no b.weight")
     assert_refused(linears(device="cpu", a=b, b=b), tmp_path, "no a.bias")
-    assert_refused(linears(device="cpu", a=a, b=b, c=b), tmp_path, "lacks c.weight")
+    assert_refused(linears(device="cpu", a=a, b=b, c=b), tmp_path, "lacks 'c.weight'")
     assert_refused(linears(device="cpu", a=a, b=(32, 8)), tmp_path, "b.weight", "[32, 8]")
     assert_refused(linears(a=a, b=b), tmp_path, "activations", activations="int8")
     int8 = {"a.weight": tensors["a.weight"], "a.SCB": torch.ones(8)}

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import fnmatch
 import math
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from bitroof.checkpoints.detect import detect
 from bitroof.checkpoints.saving import stored_as
-from bitroof.checkpoints.source import DTYPES, VERSION_KEY, Entry, Source
+from bitroof.checkpoints.source import DENSE_DTYPES, DTYPES, VERSION_KEY, Entry, Source
 from bitroof.checkpoints.writer import header_room, write
 from bitroof.layout import row_slabs
 from bitroof.quantizers import check_format, quantize
@@ -26,7 +27,6 @@ from bitroof.weight import Weight
 # A file does not say which matrices are nn.Linear. These are lookup tables, or heads and routers.
 USUALLY_DENSE = ("*embed*", "*_emb", "wte", "wpe", "shared", "lm_head", "*_bias", "gate", "router")
 
-_DENSE_DTYPES = ("F16", "BF16", "F32", "F64")
 _SPARE_HEADER_BYTES = 16  # for each tensor, whose dtype and shape may depend on the values
 
 
@@ -49,6 +49,11 @@ def _size(count: int) -> str:
 
 def _cell(text: str) -> str:
     return printable(text).replace("\n", "\\n")
+
+
+def _natural(name: str) -> str:
+    """A key that sorts layer 2 before layer 10."""
+    return re.sub("[0-9]+", lambda number: number[0].zfill(12), name)
 
 
 def _shape(entry: Entry) -> str:
@@ -81,7 +86,7 @@ def run_inspect(path: str, list_tensors: bool) -> None:
                 _shape(e) if (e := contents.plain.get(name)) else "",
                 _size(n),
             )
-            for name, label, n in sorted(items)
+            for name, label, n in sorted(items, key=lambda item: _natural(item[0]))
         ]
         console.print(plain_table(("tensor", "format", "shape", "size"), rows), "")
     ranked = sorted(sizes.items(), key=lambda pair: -sum(pair[1]))
@@ -104,7 +109,7 @@ def _choose(source: Source, skip: Sequence[str]) -> set[str]:
         name
         for name, entry in source.entries.items()
         if name.endswith(".weight")
-        and entry.dtype in _DENSE_DTYPES
+        and entry.dtype in DENSE_DTYPES
         and len(entry.shape) == 2
         and entry.nbytes
         and not any(_matches(name, pattern) for pattern in skip)
@@ -153,9 +158,7 @@ def run_quantize(job: Job) -> None:
     task = progress.add_task("", total=sum(entry.nbytes for entry in source.entries.values()))
     rows = []
 
-    def convert(name: str, entry: Entry) -> Tensor | Weight:
-        if name not in chosen:
-            return entry.read()
+    def convert(name: str, entry: Entry) -> Weight:
         dense = entry.read().to(job.device)
         try:
             w = quantize(dense, job.format, group_size=job.group_size, seed=job.seed)
@@ -165,9 +168,9 @@ def run_quantize(job: Job) -> None:
         rows.append((_cell(name.removesuffix(".weight")), _shape(entry), *figures))
         return w
 
-    def tensors() -> Iterator[tuple[str, Tensor]]:
-        for name, entry in source.entries.items():
-            yield from stored_as(name, convert(name, entry))
+    def tensors() -> Iterator[tuple[str, Tensor | Entry]]:
+        for name, entry in sorted(source.entries.items(), key=lambda pair: _natural(pair[0])):
+            yield from stored_as(name, convert(name, entry)) if name in chosen else [(name, entry)]
             progress.advance(task, entry.nbytes)
 
     with progress:
@@ -180,7 +183,7 @@ def run_quantize(job: Job) -> None:
         console.print(_cell(f"Matrices left dense: {', '.join(kept)}"))
     before, after = sum(file.stat().st_size for file in source.files), job.output.stat().st_size
     console.print(
-        f"Wrote {_cell(str(job.output))}: {len(rows)} layers in {job.format}, "
+        f"Wrote {_cell(str(job.output))}: {len(rows)} quantized to {job.format}, "
         f"{_size(before)} to {_size(after)}",
         soft_wrap=True,
     )

@@ -17,7 +17,7 @@ from bitroof.checkpoints.formats.orbit import Orbit, OrbitAdaLn
 from bitroof.checkpoints.formats.quanto import Quanto
 from bitroof.checkpoints.layer import Layer, unsupported
 from bitroof.checkpoints.locate import parse_object
-from bitroof.checkpoints.source import DTYPES, Entry, Source
+from bitroof.checkpoints.source import DENSE_DTYPES, DTYPES, Entry, Source
 from bitroof.weight import Weight
 
 _REFUSED = {
@@ -35,6 +35,9 @@ _METHODS = (
     *("awq", "bitsandbytes", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq", "orbitquant"),
     *("quanto", None),
 )
+# Dense models use these names too, so they mark a format only on integers.
+_COMMON_NAMES = ("W_q", "q_weight", "qweight", "packed_weight", "trellis")
+SCALES = ("weight_scale", "scale_weight")
 # They serve quantized activations only.
 _IGNORED = {
     *("input_scale", "scale_input", "input_zero_point", "activation_scale", "output_scale"),
@@ -84,9 +87,10 @@ def _candidates(source: Source) -> Iterator[Layer]:
     described: list[Layer] = [*_header_layers(source)]
     marked = [
         reader(source, prefix)
-        for reader in (*_READERS, ScaledFp8)
+        for reader in _READERS
         for marker in reader.markers
         for prefix in _prefixes(source, marker)
+        if marker not in _COMMON_NAMES or source.entries[prefix + marker].dtype[0] in "IU"
     ]
     described += [layer for layer in marked if type(layer) in _READERS[:3]]
     described += [Ggml(source, name) for name, e in source.entries.items() if e.dtype not in DTYPES]
@@ -98,8 +102,9 @@ def _candidates(source: Source) -> Iterator[Layer]:
     yield from marked
     for prefix in _prefixes(source, "weight"):
         entry = source.entries[prefix + "weight"]
-        scaled = prefix + "weight_scale" in source.entries
-        if not scaled and (entry.dtype not in ("F8_E4M3", "F8_E5M2") or len(entry.shape) != 2):
+        scaled = any(prefix + part in source.entries for part in SCALES)
+        fp8_matrix = entry.dtype in ("F8_E4M3", "F8_E5M2") and len(entry.shape) == 2
+        if entry.dtype in DENSE_DTYPES or not (scaled or fp8_matrix):
             continue
         if method == "compressed-tensors":
             yield Compressed(source, prefix)

@@ -10,13 +10,14 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from bitroof.checkpoints.detect import Contents, detect, is_ignored, match_names
+from bitroof.checkpoints.detect import SCALES, Contents, detect, is_ignored, match_names
 from bitroof.checkpoints.layer import Layer
 from bitroof.checkpoints.relayout import aligned
 from bitroof.checkpoints.slots import Slot, find_slots
 from bitroof.checkpoints.source import Entry, Source
 from bitroof.convert import _is_plain
 from bitroof.functional import check_activations
+from bitroof.layout import FLOAT_DTYPES
 from bitroof.module import Linear
 from bitroof.weight import Weight
 
@@ -76,11 +77,13 @@ class _Plan:
             slot = self.slots[name]
             if isinstance(item, Layer):
                 w = _read_layer(item, slot)
+                if slot.value.dtype in (*FLOAT_DTYPES, torch.float64):
+                    w = w.to(slot.value.dtype)
                 if self._is_replaceable(slot, item) and w.shape == _matrix_shape(slot, item):
-                    weights[slot.module] = aligned(w).to(self._device(slot), slot.value.dtype)
+                    weights[slot.module] = aligned(w).to(self._device(slot))
                     continue
                 expanded.append(name)
-                value = w.dequantize(slot.value.dtype).view(slot.value.shape)
+                value = w.dequantize().view(slot.value.shape)
             else:
                 value = _read_plain(name, item, slot)
             if isinstance(slot.value, Weight):
@@ -94,9 +97,7 @@ class _Plan:
         self._fill_absent(stored, tied, weights)
         self._make_layers(weights)
         if expanded:
-            self._warn(
-                expanded, "were dequantized, since bitroof.Linear cannot replace their modules"
-            )
+            self._warn(expanded, "dequantized, since bitroof.Linear cannot replace the module")
 
     def commit(self) -> None:
         for slot, value in self.tensors.items():
@@ -108,7 +109,7 @@ class _Plan:
                 self.model.get_submodule(parent).register_module(child, self.layers[module])
 
     def _warn(self, names: list[str], predicate: str) -> None:
-        self.warnings.append(f"{len(names)} tensors, such as {names[0]!r}, {predicate}")
+        self.warnings.append(f"{predicate}: {_some(names)}")
 
     def _device(self, slot: Slot) -> torch.device:
         own = slot.value.device
@@ -137,19 +138,21 @@ class _Plan:
             elif not is_ignored(key):
                 unused += self._check_unused(key, name, item, contents)
         if unused:
-            self._warn(unused, "have no place in the model and were not loaded")
+            self._warn(unused, "not loaded, for lack of a place in the model")
         return stored
 
     def _check_unused(self, key: str, name: str, entry: Entry, contents: Contents) -> list[str]:
         """Refuses a tensor whose loss would change what a layer computes."""
         owner, _, part = key.rpartition(".")
-        if part == "bias" and name.removesuffix("bias") + "weight" in self.slots:
-            if entry.read().float().any():  # GPTQ's packers give every layer a bias, of zeros
+        slot = self.slots.get(name.removesuffix(part) + "weight")
+        if slot is not None and part in ("bias", *SCALES):
+            # Some writers give every layer a bias of 0, or a scale of 1.
+            if (entry.read().float() != float(part != "bias")).any():
                 raise ValueError(f"the model has no {name} for the checkpoint's {key}")
             return []
         layer = contents.layers.get(f"{owner}.weight") or contents.layers.get(owner)
         if layer is not None:
-            if slot := self.slots.get(name.rpartition(".")[0] + ".weight"):
+            if slot is not None:
                 _read_layer(layer, slot)  # which may refuse the format by name
             raise ValueError(f"{key} is no part of {layer.label} as bitroof knows it")
         return [key]
@@ -181,17 +184,16 @@ class _Plan:
             else:
                 unset.append(name)
         if missing:
-            others = f" and {len(missing) - 1} more of the model's tensors" if missing[1:] else ""
-            raise ValueError(f"the checkpoint lacks {missing[0]}{others}")
+            raise ValueError(f"the checkpoint lacks {_some(missing)}")
         if unset:
-            self._warn(unset, "are still on the meta device, as no checkpoint holds such buffers")
+            self._warn(unset, "still on the meta device, as no checkpoint holds such buffers")
 
     def _computed_buffer(self, slot: Slot) -> Tensor | None:
         """A buffer that is never saved. A transformers model can compute its own again."""
         value = slot.value
         assert isinstance(value, Tensor)
-        initialize = getattr(self.model, "_init_weights", None)
-        if not value.is_meta or initialize is None:
+        bases = [base.__name__ for base in type(self.model).__mro__]
+        if not value.is_meta or "PreTrainedModel" not in bases:
             return None if value.is_meta else value
         # On a copy with nothing but such buffers in memory, so that nothing else is touched.
         module = copy.copy(slot.module)
@@ -205,7 +207,7 @@ class _Plan:
         blank = torch.empty_like(value, device="cpu")
         blank.flatten().view(torch.uint8).fill_(0xFF)
         module._buffers[slot.attribute] = blank.clone()
-        initialize(module)
+        self.model._init_weights(module)  # type: ignore[operator]
         result: Tensor = getattr(module, slot.attribute)
         return None if result.is_meta or _same_bytes(result, blank) else result
 
@@ -213,6 +215,10 @@ class _Plan:
         biases = {s.module: value for s, value in self.tensors.items() if s.attribute == "bias"}
         for module, w in weights.items():
             self.layers[module] = Linear(w, biases.get(module)).train(module.training)
+
+
+def _some(names: list[str]) -> str:
+    return repr(names[0]) + (f" and {len(names) - 1} more" if names[1:] else "")
 
 
 def _is_transposed(slot: Slot, layer: Layer) -> bool:

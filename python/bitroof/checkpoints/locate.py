@@ -70,7 +70,8 @@ def _shard_names(index: Path) -> list[str]:
 def _choose(folder: Path) -> Path:
     names = sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith("."))
     for candidates in (
-        [stem + end for stem in _USUAL_STEMS for end in (_INDEX, ".safetensors")],
+        # As in transformers, a whole file wins over an index, which may be stale.
+        *([stem + end for stem in _USUAL_STEMS] for end in (".safetensors", _INDEX)),
         [name for name in names if name.endswith(_INDEX)],
         [name for name in names if name.lower().endswith(_TENSOR_SUFFIXES)],
     ):
@@ -111,15 +112,17 @@ def _download(name: str, revision: str | None) -> Path:
                 ignore_patterns=[folder + "*/*", *("*" + end for end in _PICKLE_SUFFIXES)],
             )
         except OSError as error:
-            raise OSError(f"{name!r} is neither on disk nor on the hub: {error}") from error
+            raise OSError(
+                f"{name!r} is not on disk, and the hub did not supply it: {error}"
+            ) from error
         return Path(root, *inner)
 
     usual = [stem + ".safetensors" for stem in _USUAL_STEMS]
     local = fetch("*.json", *([glob.escape(file)] if file else usual))
     if file is None and not any(any(local.glob(pattern)) for pattern in (*usual, "*" + _INDEX)):
         fetch("*.safetensors")
-    if not local.is_dir():
-        return local
+        if not any(local.glob("*.safetensors")):
+            raise FileNotFoundError(f"{name!r} has no safetensors; a GGUF file must be named")
     chosen = local / file if file else _choose(local)
     if chosen.name.endswith(_INDEX) and chosen.is_file():
         fetch(*map(glob.escape, _shard_names(chosen)))

@@ -55,7 +55,7 @@ def pack_rows(codes: Tensor, bits: int) -> Tensor:
     for run, mask in ((1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 0xFFFFFFFF)):
         upper = (words & ~mask).bitwise_right_shift_(run * (8 - bits))
         words = upper.bitwise_or_(words & mask)
-    return words.view(torch.uint8).unflatten(1, (-1, 8))[..., :bits].flatten(1)
+    return words.view(torch.uint8).view(len(codes), -1, 8)[..., :bits].flatten(1)
 
 
 def group_size(k: int, groups: int, stated: Iterable[object], name: str) -> int:

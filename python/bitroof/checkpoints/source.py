@@ -43,6 +43,7 @@ DTYPE_NAMES = {
     torch.complex64: "C64",
 }
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+DENSE_DTYPES = ("F16", "BF16", "F32", "F64")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Entry:
     shape: tuple[int, ...]
     nbytes: int
     read: Callable[[], Tensor]
+    place: tuple[Path, int] | None = None  # the file and offset, if `read` gives just those bytes
 
 
 class Source:
@@ -130,14 +132,16 @@ def _open(file: Path, stream: bool) -> tuple[dict[str, Entry], dict[str, str]]:
         opened: Any = safe_open(file, "pt", backend="pread" if stream else "mmap")
     except SafetensorError as error:
         raise ValueError(f"{file} {_diagnose(file, start) or f'is damaged: {error}'}") from None
-    entries = {}
+    entries, offset = {}, 8 + int.from_bytes(start[:8], "little")
     for name in opened.offset_keys():
         view = opened.get_slice(name)
         dtype, shape = view.get_dtype(), tuple(view.get_shape())
         if dtype not in DTYPES:
             raise ValueError(f"{name} has the dtype {dtype}, which is not supported")
         nbytes = math.prod(shape) * DTYPES[dtype].itemsize
-        entries[name] = Entry(dtype, shape, nbytes, functools.partial(opened.get_tensor, name))
+        read = functools.partial(opened.get_tensor, name)
+        entries[name] = Entry(dtype, shape, nbytes, read, (file, offset))
+        offset += nbytes  # the library has checked that there are no gaps
     return entries, opened.metadata() or {}
 
 

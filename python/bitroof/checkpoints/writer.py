@@ -16,14 +16,21 @@ import torch
 from torch import Tensor
 
 from bitroof.bench.results import replacing
-from bitroof.checkpoints.source import DTYPE_NAMES, MAX_HEADER_BYTES, VERSION, VERSION_KEY
+from bitroof.checkpoints.source import (
+    DTYPE_NAMES,
+    DTYPES,
+    MAX_HEADER_BYTES,
+    VERSION,
+    VERSION_KEY,
+    Entry,
+)
 
 _ALIGNMENT = 16  # bytes, as the tuned kernels load them
 _CHUNK_BYTES = 1 << 24
 
 
 def write(
-    path: Path, tensors: Iterable[tuple[str, Tensor]], metadata: dict[str, str], room: int
+    path: Path, tensors: Iterable[tuple[str, Tensor | Entry]], metadata: dict[str, str], room: int
 ) -> None:
     """`path` appears only once it is whole. The header is written last, into `room` bytes.
 
@@ -46,7 +53,9 @@ def write(
             if name in header:
                 raise ValueError(f"each tensor must have a name of its own, got {name} twice")
             header[name] = _describe(name, tensor, 0)
-            step = tensor.element_size() if tensor.nbytes % _ALIGNMENT else _ALIGNMENT
+            step = (
+                DTYPES[header[name]["dtype"]].itemsize if tensor.nbytes % _ALIGNMENT else _ALIGNMENT
+            )
             if step not in queues:
                 queues[step] = stack.enter_context(tempfile.TemporaryFile(dir=draft.parent)), []
             _write_bytes(queues[step][0], tensor)
@@ -69,7 +78,7 @@ def write(
         os.fsync(file.fileno())
 
 
-def header_room(tensors: Iterable[tuple[str, Tensor]]) -> int:
+def header_room(tensors: Iterable[tuple[str, Tensor | Entry]]) -> int:
     """Enough for these tensors, or others like them, anywhere in a file below a petabyte."""
     return len(_encode({name: _describe(name, tensor, 10**14) for name, tensor in tensors}))
 
@@ -78,11 +87,15 @@ def _encode(header: dict[str, Any]) -> bytes:
     return json.dumps(header, separators=(",", ":")).encode()
 
 
-def _describe(name: str, tensor: Tensor, offset: int) -> dict[str, Any]:
-    if tensor.dtype not in DTYPE_NAMES or tensor.layout != torch.strided:
+def _describe(name: str, tensor: Tensor | Entry, offset: int) -> dict[str, Any]:
+    if isinstance(tensor, Entry):
+        dtype = tensor.dtype
+    elif tensor.dtype in DTYPE_NAMES and tensor.layout == torch.strided:
+        dtype = DTYPE_NAMES[tensor.dtype]
+    else:
         raise TypeError(f"safetensors cannot hold {name}, which is {tensor.layout} {tensor.dtype}")
     return {
-        "dtype": DTYPE_NAMES[tensor.dtype],
+        "dtype": dtype,
         "shape": list(tensor.shape),
         "data_offsets": [offset, offset + tensor.nbytes],
     }
@@ -95,6 +108,20 @@ def _chunks(tensor: Tensor) -> Iterator[Tensor]:
             yield chunk.cpu().resolve_conj().resolve_neg().contiguous()
 
 
-def _write_bytes(file: IO[bytes], tensor: Tensor) -> None:
+def _copy_bytes(file: IO[bytes], path: Path, offset: int, count: int) -> None:
+    with path.open("rb") as source:
+        source.seek(offset)
+        while count:
+            if not (data := source.read(min(count, _CHUNK_BYTES))):
+                raise OSError(f"{path} shrank while it was read")
+            count -= file.write(data)
+
+
+def _write_bytes(file: IO[bytes], tensor: Tensor | Entry) -> None:
+    if isinstance(tensor, Entry):
+        if tensor.place is not None:  # an embedding alone can take gigabytes
+            _copy_bytes(file, *tensor.place, tensor.nbytes)
+            return
+        tensor = tensor.read()
     for chunk in _chunks(tensor):  # through ctypes, since numpy may not be installed
         file.write((ctypes.c_char * chunk.nbytes).from_address(chunk.data_ptr()))

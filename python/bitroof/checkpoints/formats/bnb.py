@@ -59,8 +59,8 @@ class Bnb(Layer):
         if "nested_blocksize" not in state:
             return self.grid(_ABSMAX, count, 1).flatten()
         block, offset = positive(state, "nested_blocksize"), state.get("nested_offset")
-        if not isinstance(offset, int | float):
-            raise ValueError(f"nested_offset must be a number, got {offset!r:.80}")
+        if not isinstance(offset, int | float) or not abs(offset) < 2**63:
+            raise ValueError(f"nested_offset must be a finite number, got {offset!r:.80}")
         codes = self.take(_ABSMAX, [torch.uint8], (count,))
         values = self.take(_NESTED_MAP, FLOAT_DTYPES, (256,)).float()[codes.int()]
         outer = self.take(_NESTED, FLOAT_DTYPES, (ceil_div(count, block),))

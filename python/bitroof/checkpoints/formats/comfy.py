@@ -119,7 +119,6 @@ class Comfy(Layer):
 class ScaledFp8(Comfy):
     """An FP8 weight that nothing describes, and perhaps its scale."""
 
-    markers = ("scale_weight",)
     parts = ("weight", "weight_scale", "scale_weight")
 
     @functools.cached_property
