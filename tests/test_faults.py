@@ -1,11 +1,13 @@
 """Kinds of fault that users of other low-bit libraries have met, on every kernel."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
 
 import bitroof
+from backends import Backend
 from reference import (
     BF16,
     E4M3,
@@ -95,6 +97,16 @@ def test_bf16_does_not_pass_through_f16(backend, form, m):
     huge.verify(backend, x)
 
 
+@every_format
+@pytest.mark.parametrize("m", [1, 24])
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_huge_inputs_do_not_overflow_before_their_scale_on_the_cpu(form, m, dtype):
+    case = Case(form, 24, 256, "cpu", size=2.0**-20)
+    x = case.draw(m, 256, dtype=dtype)
+    x[-1] *= 2.0**120
+    case.verify(Backend.native("cpu"), x)
+
+
 @every_dtype
 @pytest.mark.parametrize("fp8", [E4M3, E5M2], ids=str)
 @pytest.mark.parametrize("m", [1, 33])
@@ -158,3 +170,13 @@ def test_the_same_bits_on_every_run(backend, form):
     for _ in range(12 if backend.device == "cuda" else 2):
         for kernel, y in backend.results(x, case.w, out_dtype=F32).items():
             assert torch.equal(y, first[kernel]), kernel
+
+
+@pytest.mark.parametrize("format", ["int8-convrot", "orbit4"])
+def test_threads_share_a_weight(format):
+    w = bitroof.quantize(torch.randn(256, 512), format)
+    inputs = [torch.randn(m, 512) for m in (1, 40, 2, 17)] * 25
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: bitroof.linear(x, w), inputs))
+    for x, y in zip(inputs, results, strict=True):
+        torch.testing.assert_close(y, bitroof.linear(x, w))

@@ -3,8 +3,7 @@
 // Each run of codes adds scale · Σ value·x + shift · Σ x to a row's sum, lane by lane.
 #pragma once
 
-#include "cpu/kernels/affines.h"
-#include "cpu/kernels/codecs.h"
+#include "cpu/kernels/general.h"
 
 namespace bitroof::cpu::BITROOF_ISA::few_rows {
 
@@ -196,7 +195,7 @@ const Variant& choose_variant(const Weight& w, float center) {
   return *variant;
 }
 
-inline Status run(const Problem& problem, const Schedule& schedule, const Device& /*device*/,
+inline Status run(const Problem& problem, const Schedule& schedule, const Device& device,
                   const Context& context) {
   const Weight& w = problem.w;
   const int64_t rows = problem.x.rows;
@@ -212,6 +211,9 @@ inline Status run(const Problem& problem, const Schedule& schedule, const Device
   };
   for (int64_t m = 0; m < rows; m += Layout::kTileM) {
     stage_x(problem, layout, variant, m, std::min(Layout::kTileM, rows - m), x_at(m), sums_at(m));
+  }
+  if (general::has_huge_values(scratch, layout.x_floats)) {
+    return general::run(problem, schedule, device, context);
   }
 
   const int64_t tasks = ceil_div(w.n, schedule.tile_n);

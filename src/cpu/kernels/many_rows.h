@@ -5,7 +5,7 @@
 // which stays in L2.
 #pragma once
 
-#include "cpu/kernels/decoder.h"
+#include "cpu/kernels/general.h"
 
 namespace bitroof::cpu::BITROOF_ISA::many_rows {
 
@@ -27,7 +27,8 @@ BITROOF_INLINE void transpose_square(const float* in, int64_t in_pitch, float* o
 
 // Rows [first, first + kLanes) of x become one panel. Rows past its end are zero.
 template <class Operands>
-void pack_panel(const Matrix& x, CodecKind kind, int64_t first, float* panel) {
+void pack_panel(const Matrix& x, CodecKind kind, int64_t first, float* panel,
+                std::atomic<bool>& huge) {
   constexpr int64_t kPiece = 256;
   Buffer<kLanes * kPiece> piece;
   const int64_t rows = std::min<int64_t>(kLanes, x.rows - first);
@@ -37,6 +38,7 @@ void pack_panel(const Matrix& x, CodecKind kind, int64_t first, float* panel) {
     for (int64_t m = 0; m < rows; ++m) {
       float* row = &piece[m * kPiece];
       load_slots(x, kind, first + m, k, count, row);
+      if (general::has_huge_values(row, count)) huge = true;
       for (int64_t i = 0; Operands::kPack > 1 && i < count; i += kBlock) {
         Block block;
         for (int64_t v = 0; v < kBlockVectors; ++v) block[v] = load_f32(row + i + v * kLanes);
@@ -153,7 +155,7 @@ inline void store_tile(const Problem& problem, const Tile& tile) {
 }
 
 template <class Operands>
-Status run(const Problem& problem, const Schedule& schedule, const Device& /*device*/,
+Status run(const Problem& problem, const Schedule& schedule, const Device& device,
            const Context& context) {
   const Weight& w = problem.w;
   const CodeTable table(w);
@@ -166,11 +168,13 @@ Status run(const Problem& problem, const Schedule& schedule, const Device& /*dev
 
   for (int64_t first = 0; first < problem.x.rows; first += slab_rows) {
     const int64_t rows = std::min(slab_rows, problem.x.rows - first);
+    std::atomic<bool> huge = false;
     run_tasks(context, schedule.split, ceil_div<int64_t>(rows, kLanes),
               [&](int64_t panel, int64_t /*worker*/) {
                 pack_panel<Operands>(problem.x, table.kind, first + panel * kLanes,
-                                     panels + panel * panel_words);
+                                     panels + panel * panel_words, huge);
               });
+    if (huge && has_only_row_scales(w)) return general::run(problem, schedule, device, context);
     const int64_t tiles = ceil_div(rows, tile_m) * tiles_n;
     run_tasks(context, schedule.split, tiles, [&](int64_t task, int64_t worker) {
       const int64_t m = task / tiles_n * tile_m;
