@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import bitroof
-from bitroof.codebooks import lloyd_max
+from bitroof.codebooks import lloyd_max, make_encoder
 from reference import BF16, F16, F32, relative_error
 
 # The RMS error of the best fixed quantizers of a normal variable (Max, 1960), by bits.
@@ -87,6 +87,28 @@ def test_rows_stay_aligned_when_copied(format):
 def test_convrot_takes_the_largest_block_that_divides_k(k, block):
     transform = bitroof.quantize(torch.randn(2, k), "int8-convrot").transform
     assert (transform and transform.block) == block
+
+
+@pytest.mark.parametrize("format", ["int3", "orbit8"])
+def test_quantize_ignores_the_default_dtype(format):
+    dense = torch.randn(64, 136)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        w = bitroof.quantize(dense, format)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(w.dequantize(), bitroof.quantize(dense, format).dequantize())
+
+
+@pytest.mark.parametrize("k", [1, 2, 3, 576, 188160])
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_the_encoder_agrees_with_a_search_on_both_sides_of_each_boundary(device, k, bits):
+    boundaries = lloyd_max(k, bits)[1].to(device)
+    beside = [boundaries.nextafter(torch.full_like(boundaries, end)) for end in (-2, 2)]
+    spread = torch.randn(20000, device=device) * 2 / k**0.5
+    values = torch.cat([boundaries, *beside, spread])
+    codes = make_encoder(k, bits, values.device)(values)
+    assert torch.equal(codes.long(), torch.bucketize(values, boundaries))
 
 
 def test_orbit_weights_share_their_rotation(device):

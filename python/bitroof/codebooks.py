@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -19,6 +20,26 @@ def lloyd_max(k: int, bits: int) -> tuple[Tensor, Tensor]:
     half = torch.tensor(_positive_centroids(k, bits), dtype=torch.float64, device="cpu")
     centroids = torch.cat([-half.flip(0), half])
     return centroids.float(), _midpoints(centroids).float()
+
+
+def make_encoder(k: int, bits: int, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Maps 1-D values to the uint8 codes that torch.bucketize gives, several times faster.
+
+    A table of equal cells, each too narrow to be near two boundaries, leaves one comparison.
+    """
+    centroids, boundaries = lloyd_max(k, bits)
+    width, lowest = float(centroids.diff().min()) / 3, float(centroids[0])
+    cells = math.ceil(-2 * lowest / width)
+    starts = lowest + (torch.arange(cells + 1, dtype=torch.float32, device="cpu") - 0.5) * width
+    passed = torch.bucketize(starts, boundaries)
+    ahead = torch.nn.functional.pad(boundaries, (0, 1), value=math.inf)[passed].to(device)
+    passed = passed.to(device, torch.uint8)
+
+    def encode(values: Tensor) -> Tensor:
+        cell = (values - lowest).div_(width).clamp_(0, cells).int()
+        return passed.index_select(0, cell).add_(values > ahead.index_select(0, cell))
+
+    return encode
 
 
 def _midpoints(values: Tensor) -> Tensor:
@@ -57,9 +78,8 @@ def _solve(k: int, count: int) -> Tensor:
     # Fine quantizers space their points by the cube root of the density: a close first guess.
     sines = _midpoints(torch.linspace(0, last_angle, 1 << 14, dtype=torch.float64)).sin()
     shares = _cosine_power(sines, k / 3).cumsum(0)
-    centroids: Tensor = sines[
-        torch.searchsorted(shares, (torch.arange(count) + 0.5) / count * shares[-1])
-    ]
+    middles = (torch.arange(count, dtype=torch.float64) + 0.5) / count
+    centroids: Tensor = sines[torch.searchsorted(shares, middles * shares[-1])]
 
     for _ in range(_NEWTON_STEPS):
         edges = _midpoints(centroids)

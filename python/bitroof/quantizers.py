@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bitroof import ops, portable
-from bitroof.codebooks import lloyd_max
+from bitroof.codebooks import lloyd_max, make_encoder
 from bitroof.layout import CONVROT, FLOAT_DTYPES, HADAMARD, ceil_div, slab_rows
 from bitroof.packing import pack
 from bitroof.transforms import ConvRot, OrbitRotation
@@ -44,6 +44,7 @@ def quantize(dense: Tensor, format: str, *, group_size: int | None = None, seed:
         seed: Draws the rotation of the "orbit" formats.
     """
     check_format(format, group_size)
+    ops.require_int("seed", seed, 0)
     _check_dense(dense)
     dense = dense.detach()
     k = dense.shape[1]
@@ -163,7 +164,8 @@ def _fit_affine(groups: Tensor, top: int, dtype: torch.dtype) -> tuple[Tensor, T
     """
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     full_scale = (high - low) / top
-    fractions = 1 - torch.arange(_CLIPPINGS, device=groups.device) * _CLIPPING_STEP / (top + 1)
+    steps = torch.arange(_CLIPPINGS, dtype=torch.float32, device=groups.device)
+    fractions = 1 - steps * _CLIPPING_STEP / (top + 1)
     scales = (full_scale * fractions).to(dtype).float()
     lowest_level = (low / _divisor(full_scale)).round() * scales
     shifts = torch.where((low < 0) & (high > 0), lowest_level, low).to(dtype).float()
@@ -210,7 +212,7 @@ def _quantize_affine(dense: Tensor, bits: int, group_size: int) -> Weight:
 def _quantize_orbit(dense: Tensor, bits: int, seed: int) -> Weight:
     n, k = dense.shape
     rotation = OrbitRotation.from_seed(k, seed, device=dense.device)
-    centroids, boundaries = (table.to(dense.device) for table in lloyd_max(k, bits))
+    centroids, encode = lloyd_max(k, bits)[0].to(dense.device), make_encoder(k, bits, dense.device)
     stream = dense.new_empty(ceil_div(n * k * bits, 8), dtype=torch.uint8)
     norms = dense.new_empty(n, dtype=torch.bfloat16)
     for rows, slab in _slabs(dense):
@@ -219,8 +221,7 @@ def _quantize_orbit(dense: Tensor, bits: int, seed: int) -> Weight:
         unit = portable.transform(
             slab, rotation.gather, rotation.column_scale, HADAMARD, rotation.block
         ).div_(norm.clamp(min=_ORBIT_SMALLEST_NORM)[:, None])
-        codes = torch.bucketize(unit, boundaries, out_int32=True).to(torch.uint8)
-        packed = pack(codes.flatten(), bits)
+        packed = pack(encode(unit.flatten()), bits)
         start = rows.start * k * bits // 8
         stream[start : start + len(packed)] = packed
         norms[rows] = norm
