@@ -92,6 +92,9 @@ BAD_TYPES = {
     "scale must be float32, .*got Double": lambda: affine(scale=ones(8, 2).double()),
     "scale must be a tensor, got float": lambda: affine(scale=0.5),
     "zero_point must be float32, .*got Int": lambda: affine(zero_point=ones(8, 2).int()),
+    "options are transform, .*got 'blocks'": lambda: int8(blocks=(1, 8)),
+    "seed must be an int": lambda: quantize(seed="0"),
+    "skip must be a pattern": lambda: bitroof.quantize_model(torch.nn.GELU(), "int8", skip=None),
     "bits must be an int, got 4.0": lambda: affine(bits=4.0),
     "shape must be a pair": lambda: affine(shape=2048),
     "transform must be a bitroof.Transform": lambda: int8(transform=256),
@@ -114,6 +117,11 @@ BAD_TYPES = {
 def test_bad_weights(error, message, action):
     with pytest.raises(error, match=message):
         action()
+
+
+def test_a_tensors_attribute_is_refused_with_advice():
+    with pytest.raises(AttributeError, match=r"\.T needs a dense tensor.*dequantize"):
+        ones(1, 64) @ int8().T
 
 
 BAD_CALLS = [

@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import bitroof
@@ -75,12 +76,29 @@ def test_copies_and_round_trips(device, format):
         assert torch.equal(other[1](x), expected)
 
 
-def test_loading_another_format_of_the_same_shape_is_refused():
-    layer = make_layer("fp8")
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("_extra_state", lambda t: t + 1, "the format must be this layer's Layout"),
+        ("codes", lambda t: t.half(), "codes must be uint8 or int8"),
+        ("scale", lambda t: t / 0, "scale must be finite"),
+        ("scale", lambda t: t[1:], r"scale must have shape \[24, 1\]"),
+        ("gather", lambda t: t // 2, "gather must be a permutation"),
+        ("shift", lambda _: torch.ones(24, 1), "shift must be absent"),
+    ],
+)
+def test_a_bad_state_dict_leaves_the_layer_unchanged(name, spoil, message):
+    layer, state = make_layer("orbit4"), make_layer("orbit4", seed=1).state_dict()
     before = contents(layer)
-    with pytest.raises(RuntimeError, match="weight must have this layer's Layout"):
-        layer.load_state_dict(make_layer("fp8-e5m2").state_dict())
+    state[name] = spoil(state.get(name))
+    with pytest.raises(RuntimeError, match=message):
+        layer.load_state_dict(state, strict=False)
     assert contents(layer) == before
+
+
+def test_a_dense_weight_cannot_be_assigned():
+    with pytest.raises(TypeError, match=r"must be a bitroof\.Weight.*got Parameter"):
+        make_layer("int8").weight = nn.Parameter(torch.ones(24, 192))
 
 
 def test_loading_one_layer_leaves_a_shared_rotation_alone():
@@ -162,10 +180,54 @@ def test_autocast_rounds_x_and_not_the_scales(backend, dtype):
     assert torch.equal(y, layer(x.to(dtype)))
 
 
-def test_torch_func_grad():
-    layer, x = make_layer("orbit3"), torch.randn(192)
-    gradient = torch.func.grad(lambda x: layer(x).sum())(x)
-    torch.testing.assert_close(gradient, layer.weight.dequantize().sum(0))
+RECORDERS = {
+    "export": lambda model, x: torch.export.export(model, (x,)).module(),
+    "strict": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
+    "decomposed": lambda model, x: torch.export.export(model, (x,)).run_decompositions().module(),
+    "make_fx": lambda model, x: make_fx(model)(x),
+    "fx": lambda model, x: torch.fx.symbolic_trace(model),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("record", RECORDERS.values(), ids=RECORDERS)
+def test_a_graph_recorded_without_gradients_still_carries_them(record):
+    model, x = nn.Sequential(make_layer("orbit3")), torch.randn(3, 192)
+    with torch.no_grad():
+        graph = record(model, x)
+    y = graph(x.requires_grad_())
+    assert torch.equal(y, model(x))
+    gradients = torch.autograd.grad(y.sum(), (x, *graph.parameters()))
+    expected = model[0].weight.dequantize().sum(0).expand(3, 192), torch.full((24,), 3.0)
+    torch.testing.assert_close(gradients, expected)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("bias_learns", [False, True])
+def test_vmap_carries_gradients(bias_learns):
+    layer = make_layer("orbit3").requires_grad_(bias_learns)
+    x, dense = torch.randn(192, 3, requires_grad=True), layer.weight.dequantize()
+    y = torch.vmap(layer, in_dims=1)(x)
+    torch.testing.assert_close(y, layer(x.T))
+    expected = dense.sum(0).expand(3, 192)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0].T, expected)
+    torch.testing.assert_close(torch.vmap(torch.func.grad(lambda x: layer(x).sum()))(x.T), expected)
+    torch.testing.assert_close(torch.func.grad(lambda x: torch.vmap(layer)(x).sum())(x.T), expected)
+    torch.testing.assert_close(torch.func.jacrev(layer)(x[:, 0]), dense)
+
+
+def test_vmap_over_an_ensemble():
+    layers, x = [make_layer("int4") for _ in range(3)], torch.randn(2, 192)
+    state = torch.func.stack_module_state(layers)
+    y = torch.vmap(lambda *state: torch.func.functional_call(layers[0], state, (x,)))(*state)
+    assert torch.equal(y, torch.stack([layer(x) for layer in layers]))
+
+
+def test_a_scale_that_asks_for_a_gradient_is_refused():
+    layer = make_layer("int8")
+    layer.scale.requires_grad_()
+    with pytest.raises(NotImplementedError, match="w is frozen"):
+        layer(torch.randn(192)).sum().backward()
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
@@ -212,6 +274,13 @@ def test_compile_makes_one_graph_for_every_m(device, needs_gradient):
     assert len(graphs) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*batching rule", "ignore:.*lru_cache")
+def test_compiled_vmap_carries_gradients():
+    layer, x = make_layer("int8").requires_grad_(False), torch.randn(3, 192, requires_grad=True)
+    torch.compile(torch.vmap(layer), backend="aot_eager", fullgraph=True)(x).sum().backward()
+    torch.testing.assert_close(x.grad, layer.weight.dequantize().sum(0).expand(3, 192))
+
+
 def test_compile_with_out_autocast_and_weight_attributes():
     layer, x = make_layer("int4").requires_grad_(False), torch.randn(3, 192)
     w = layer.weight
@@ -231,6 +300,7 @@ def test_opcheck(device):
     w, x = make_layer("orbit3", device).weight, torch.randn(2, 3, 192, device=device)
     for operator, arguments in (
         (ops.linear, (x, None, F16, None)),
+        (ops.differentiable_linear, (x.clone().requires_grad_(), None, None, None)),
         (ops.linear_out, (x.new_empty(2, 3, 24), x, None, None, None)),
         (ops.input_gradient, (x[..., :24],)),
     ):

@@ -47,6 +47,8 @@ def quantize_model(
         )
     check_format(format, group_size)
     check_activations(activations)
+    if not isinstance(skip, Iterable):
+        raise TypeError(f"skip must be a pattern or an iterable of patterns, got {skip!r}")
 
     named = list(model.named_modules(remove_duplicate=False))
     kept = _skipped(named, [skip] if isinstance(skip, str) else skip) | _needed_dense(model)

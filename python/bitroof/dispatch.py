@@ -48,13 +48,13 @@ def _fake_input_gradient(grad: Tensor, text: str, *parts: Any) -> Tensor:
     return grad.new_empty((*grad.shape[:-1], Layout.parse(text).k))
 
 
-def _autocast_linear(device_type: str, x: Tensor, *rest: Any) -> Any:
+def _autocast(operator: Any, device_type: str, x: Tensor, *rest: Any) -> Any:
     """Casts x alone: torch.library.register_autocast would round the scales too."""
     if x.is_floating_point() and x.dtype != torch.float64 and x.device.type == device_type:
         x = x.to(torch.get_autocast_dtype(device_type))
     torch.set_autocast_enabled(device_type, False)
     try:
-        return ops.linear(x, *rest)
+        return operator(x, *rest)
     finally:
         torch.set_autocast_enabled(device_type, True)
 
@@ -63,12 +63,11 @@ def _register() -> torch.library.Library:
     library = torch.library.Library("bitroof", "FRAGMENT")
     for name, function in {**PORTABLE_OPERATORS, "input_gradient": expand.input_gradient}.items():
         library.impl(name, function, "CompositeExplicitAutograd")
-    # bitroof.linear attaches the gradient itself, and only when one is needed.
-    for name in ("linear", "linear_out", "input_gradient"):
-        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    for device_type, key in _AUTOCAST_KEYS.items():
-        library.impl("linear", functools.partial(_autocast_linear, device_type), key)
-    torch.library.register_fake(ops.linear, _fake_linear, lib=library)
+    library.impl("differentiable_linear", ops.linear, "CompositeExplicitAutograd")
+    for operator in (ops.linear, ops.differentiable_linear):
+        for device_type, key in _AUTOCAST_KEYS.items():
+            library.impl(operator, functools.partial(_autocast, operator, device_type), key)
+        torch.library.register_fake(operator, _fake_linear, lib=library)
     torch.library.register_fake(ops.linear_out, _check_without_data, lib=library)
     torch.library.register_fake(ops.input_gradient, _fake_input_gradient, lib=library)
     return library

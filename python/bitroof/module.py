@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from bitroof import ops
-from bitroof.functional import check_options, run_linear
+from bitroof.autograd import run_linear
+from bitroof.functional import check_options
 from bitroof.layout import FLOAT_DTYPES, Layout, Tensors, as_integers
-from bitroof.weight import Weight
+from bitroof.transforms import checked_permutation
+from bitroof.weight import Weight, _check_finite
 
 # Other layers may hold these same small tensors.
 _SHARED = ("table", "gather", "column_scale")
@@ -41,7 +43,7 @@ class Linear(nn.Module):
 
     def _hold(self, w: Weight) -> None:
         self.out_features, self.in_features = w.shape
-        self._layout, self._dtype = w.layout.text, w.dtype
+        self._layout, self._dtype = w.arguments[0], w.dtype
         for name, tensor in w.tensors._asdict().items():
             self.register_buffer(name, tensor)
 
@@ -51,12 +53,14 @@ class Linear(nn.Module):
         tensors = Tensors(*[getattr(self, name) for name in Tensors._fields])
         return Weight(self._layout, tensors, self._dtype)
 
-    @weight.setter
-    def weight(self, w: Weight) -> None:
-        check_options(w, self.activations)
-        if w.shape != self.weight.shape:
-            raise ValueError(f"weight must be {list(self.weight.shape)}, got {list(w.shape)}")
-        self._hold(w)
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Not a property's setter, which Module.__setattr__ passes over for a Parameter.
+        if name != "weight":
+            return super().__setattr__(name, value)
+        check_options(value, self.activations)
+        if value.shape != self.weight.shape:
+            raise ValueError(f"weight must be {list(self.weight.shape)}, got {list(value.shape)}")
+        self._hold(value)
 
     def forward(self, input: Tensor) -> Tensor:
         # Module.__getattr__ would cost about half a microsecond for each tensor.
@@ -116,6 +120,27 @@ class Linear(nn.Module):
             if prefix + name in destination and not keep_vars:
                 destination[prefix + name] = destination[prefix + name].clone()
 
+    def _check_state(self, layout: Tensor | None, given: dict[str, Tensor]) -> None:
+        """Refuses the weight as a whole, so that a layer is never left with parts of two."""
+        if layout is not None and layout.tolist() != self.get_extra_state().tolist():
+            raise ValueError(
+                f"the format must be this layer's {Layout.parse(self._layout)}, "
+                f"got the fields {layout.tolist()}"
+            )
+        held = self.weight.tensors
+        for name, tensor in given.items():
+            ops.require_tensor(name, tensor)
+            shape = getattr(getattr(held, name), "shape", None)
+            if tensor.shape != shape:
+                rule = "be absent" if shape is None else f"have shape {list(shape)}"
+                raise ValueError(f"{name} must {rule}, got shape {list(tensor.shape)}")
+        mixed = held._replace(**given)
+        on_meta = (None if t is None else t.new_empty(t.shape, device="meta") for t in mixed)
+        ops.call(ops.check_weight, self._layout, *on_meta)
+        _check_finite(Tensors._make(map(given.get, Tensors._fields)))
+        if "gather" in given:
+            checked_permutation(given["gather"])
+
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -126,20 +151,18 @@ class Linear(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        saved = state_dict.get(prefix + "_extra_state")
-        if saved is not None and saved.tolist() != self.get_extra_state().tolist():
-            error_msgs.append(
-                f"{prefix}weight must have this layer's {Layout.parse(self._layout)}, "
-                f"got {Layout(*saved.tolist())}"
-            )
+        held = self.weight.tensors._asdict()
+        given = {n: state_dict[prefix + n] for n in held if prefix + n in state_dict}
+        try:
+            self._check_state(state_dict.get(prefix + "_extra_state"), given)
+        except (TypeError, ValueError) as error:
+            error_msgs.append(f"{prefix}weight: {error}")
             return
-        for name, held in self.weight.tensors._asdict().items():
-            given = state_dict.get(prefix + name)
-            if held is None or not isinstance(given, Tensor) or given.shape != held.shape:
-                continue
+        for name, new in given.items():
+            old = held[name]
             # Copying in place would round these values, or change another layer's.
-            if given.dtype != held.dtype or (name in _SHARED and not _same_values(given, held)):
-                self._buffers[name] = torch.empty_like(given, device=held.device)
+            if new.dtype != old.dtype or (name in _SHARED and not _same_values(new, old)):
+                self._buffers[name] = torch.empty_like(new, device=old.device)
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )

@@ -24,6 +24,7 @@ def _load_library() -> None:
 _load_library()
 
 linear = torch.ops.bitroof.linear.default
+differentiable_linear = torch.ops.bitroof.differentiable_linear.default
 linear_out = torch.ops.bitroof.linear_out.default
 plan = torch.ops.bitroof.plan.default
 check_linear = torch.ops.bitroof.check_linear.default
@@ -66,6 +67,16 @@ def require_int(name: str, value: object, minimum: int) -> None:
         raise TypeError(f"{name} must be an int, got {value!r}")
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
+
+
+def check_call_types(x: object, bias: object, out_dtype: object, scratch_limit: object) -> None:
+    require_tensor("x", x)
+    if bias is not None:
+        require_tensor("bias", bias)
+    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
+        raise TypeError(f"out_dtype must be a torch.dtype, got {out_dtype!r}")
+    if scratch_limit is not None:
+        require_int("scratch_limit", scratch_limit, 0)
 
 
 def cuda_architectures() -> str:

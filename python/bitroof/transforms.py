@@ -42,7 +42,7 @@ class Transform:
             raise ValueError(f"block needs a rotation, got block={block} and none")
         if column_scale is not None:
             ops.require_tensor("column_scale", column_scale)
-        self.gather = None if gather is None else _checked_permutation(gather)
+        self.gather = None if gather is None else checked_permutation(gather)
         self.column_scale = column_scale
         self.rotation = rotation
         self.block = block
@@ -105,7 +105,7 @@ _permutations: _Drawn = weakref.WeakValueDictionary()
 _signs: _Drawn = weakref.WeakValueDictionary()
 
 
-def _checked_permutation(gather: Tensor) -> Tensor:
+def checked_permutation(gather: Tensor) -> Tensor:
     ops.require_tensor("gather", gather)
     if gather.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"gather must be int32 or int64, got {gather.dtype}")

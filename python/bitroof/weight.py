@@ -180,6 +180,14 @@ class Weight:
     def __repr__(self) -> str:
         return f"Weight({self.layout.n}x{self.layout.k}, {self.describe()}, on {self.device})"
 
+    if not TYPE_CHECKING:  # which would then accept any name
+
+        def __getattr__(self, name):
+            """Explains the error of model code that reads `layer.weight.T` or `.data`."""
+            if not name.startswith("_") and hasattr(Tensor, name):
+                raise AttributeError(_needs_dense(f".{name}"))
+            raise AttributeError(f"'Weight' object has no attribute {name!r}")
+
     @classmethod
     def __torch_function__(
         cls,
@@ -195,12 +203,16 @@ class Weight:
         from bitroof.functional import linear  # which imports this module
 
         if function is not torch.nn.functional.linear:
-            raise TypeError(
-                f"{getattr(function, '__name__', function)} needs a dense tensor, got a "
-                "bitroof.Weight: call dequantize(), or name this layer in quantize_model's skip"
-            )
+            raise TypeError(_needs_dense(getattr(function, "__name__", function)))
         named = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
         return linear(named["input"], named["weight"], named.get("bias"))
+
+
+def _needs_dense(use: object) -> str:
+    return (
+        f"{use} needs a dense tensor, got a bitroof.Weight: "
+        "call dequantize(), or name this layer in quantize_model's skip"
+    )
 
 
 def _check_dense_dtype(dtype: object) -> None:
@@ -276,7 +288,11 @@ def _wrap(
     coarse_shift: Tensor | None = None,
     coarse_block: tuple[int, int] | None = None,
     dtype: torch.dtype | None = None,
+    **unknown: object,
 ) -> Weight:
+    if unknown:
+        known = ", ".join(Options.__annotations__)
+        raise TypeError(f"a Weight's options are {known}, got {next(iter(unknown))!r}")
     n, k = _checked_pair("shape", shape, 0)
     ops.require_int("bits", bits, 1)
     ops.require_tensor("scale", scale)

@@ -1,5 +1,5 @@
 // The operators of torch.ops.bitroof. bitroof/dispatch.py adds their portable, fake and autocast
-// implementations.
+// implementations, and bitroof/autograd.py their gradients.
 #include <torch/csrc/stable/library.h>
 
 #include <atomic>
@@ -279,6 +279,7 @@ STABLE_TORCH_LIBRARY(bitroof, library) {
   const std::string call =
       "Tensor x, Tensor? bias, ScalarType? out_dtype, int? scratch_limit, " + weight;
   library.def(("linear(" + call + ") -> Tensor").c_str());
+  library.def(("differentiable_linear(" + call + ") -> Tensor").c_str());
   library.def(("linear_out(Tensor(a!) out, " + call + ") -> ()").c_str());
   library.def(("plan(" + call + ") -> (str, int)").c_str());
   library.def(("check_linear(Tensor? out, " + call + ") -> ()").c_str());

@@ -1,0 +1,114 @@
+"""Gradients of the product, in eager calls, recorded graphs and torch.func's transforms.
+
+A Python kernel on the dispatcher's Autograd key would double the cost of a call. So `ops.linear`
+has none, and `run_linear` attaches a gradient only where one is or may later be needed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.autograd.function import once_differentiable
+from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.fx import Proxy
+
+from bitroof import ops
+
+_FIRST_TENSOR_OF_WEIGHT = 5  # after x, bias, out_dtype, scratch_limit and the layout
+
+
+class _Linear(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*call: Any) -> Any:
+        return ops.linear(*call)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.layout = inputs[_FIRST_TENSOR_OF_WEIGHT - 1]
+        ctx.save_for_backward(*inputs[_FIRST_TENSOR_OF_WEIGHT:])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if any(ctx.needs_input_grad[_FIRST_TENSOR_OF_WEIGHT:]):
+            raise NotImplementedError("w is frozen, but one of its tensors requires a gradient")
+        x_grad = bias_grad = None
+        if ctx.needs_input_grad[0]:
+            x_grad = ops.input_gradient(grad, ctx.layout, *ctx.saved_tensors)
+        if ctx.needs_input_grad[1]:
+            bias_grad = grad[None].flatten(0, -2).sum(0, dtype=torch.float32)
+        return x_grad, bias_grad, *[None] * (len(ctx.needs_input_grad) - 2)
+
+
+class _RecordedLinear(_Linear):
+    """Stays one operator when a graph is decomposed, and so keeps its gradient."""
+
+    @staticmethod
+    def forward(*call: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return ops.differentiable_linear(*call)
+
+
+def needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return True
+    # The Function refuses forward-mode tangents, which the bare operator would silently drop.
+    return forward_ad._current_level >= 0
+
+
+def _choose_operator(x: Tensor, bias: Tensor | None) -> Any:
+    # Under vmap a tensor does not say whether it requires a gradient.
+    transformed = _are_functorch_transforms_active() and torch.is_grad_enabled()
+    # torch.compile traces again when a gradient is first needed. The other recorders never do.
+    if is_dynamo_compiling():
+        if is_exporting() or (transformed and not x.requires_grad):
+            return ops.differentiable_linear
+    elif transformed:
+        return _Linear.apply
+    elif _len_torch_dispatch_stack() or _get_tracing_state() or isinstance(x, Proxy):
+        return ops.differentiable_linear
+    return _Linear.apply if needs_gradient(x, bias) else ops.linear
+
+
+def run_linear(*call: Any) -> Tensor:
+    """The hot path: Python's own checks run only once the operator has refused the call."""
+    try:
+        y: Tensor = _choose_operator(call[0], call[1])(*call)
+    except (RuntimeError, AttributeError) as error:
+        ops.check_call_types(*call[:4])
+        ops.reraise(error)
+    return y
+
+
+def _batched(
+    function: Callable[..., Tensor], info: Any, dims: tuple[int | None, ...], *call: Any
+) -> tuple[Tensor, int]:
+    """vmap's rule: one call if only x is batched, and otherwise one for each member."""
+    if dims[0] is not None and all(dim is None for dim in dims[1:]):
+        return function(call[0].movedim(dims[0], 0), *call[1:]), 0
+
+    def member(index: int) -> list[Any]:
+        return [a if d is None else a.select(d, index) for a, d in zip(call, dims, strict=True)]
+
+    return torch.stack([function(*member(index)) for index in range(info.batch_size)]), 0
+
+
+def _register() -> torch.library.Library:
+    library = torch.library.Library("bitroof", "FRAGMENT")
+    for name in ("linear", "linear_out", "input_gradient"):
+        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    library.impl("differentiable_linear", _RecordedLinear.apply, "Autograd")
+    for operator in (ops.linear, ops.input_gradient):
+        torch.library.register_vmap(operator, partial(_batched, operator), lib=library)
+    return library
+
+
+_library = _register()  # registrations last as long as this object
