@@ -96,6 +96,23 @@ def test_a_bad_state_dict_leaves_the_layer_unchanged(name, spoil, message):
     assert contents(layer) == before
 
 
+def test_loading_into_a_broadcast_scale():
+    source = make_layer("int8")
+    w = bitroof.Weight.int8(torch.zeros(24, 192, dtype=torch.int8), torch.ones(1).expand(24))
+    layer = bitroof.Linear(w, torch.zeros(24))
+    layer.load_state_dict(source.state_dict())
+    assert contents(layer) == contents(source)
+
+
+def test_loading_in_inference_mode_still_allows_gradients():
+    layer, source = make_layer("orbit4"), make_layer("orbit4", seed=1)
+    with torch.inference_mode():
+        layer.load_state_dict(source.state_dict())
+    x = torch.randn(192, requires_grad=True)
+    layer(x).sum().backward()
+    torch.testing.assert_close(x.grad, source.weight.dequantize().sum(0))
+
+
 def test_a_dense_weight_cannot_be_assigned():
     with pytest.raises(TypeError, match=r"must be a bitroof\.Weight.*got Parameter"):
         make_layer("int8").weight = nn.Parameter(torch.ones(24, 192))

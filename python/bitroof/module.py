@@ -160,9 +160,11 @@ class Linear(nn.Module):
             return
         for name, new in given.items():
             old = held[name]
-            # Copying in place would round these values, or change another layer's.
-            if new.dtype != old.dtype or (name in _SHARED and not _same_values(new, old)):
-                self._buffers[name] = torch.empty_like(new, device=old.device)
+            # Copying in place would round these values, fail, or change another layer's.
+            unfit = new.dtype != old.dtype or 0 in old.stride()
+            if unfit or (name in _SHARED and not _same_values(new, old)):
+                with torch.inference_mode(False):  # a later call may need gradients
+                    self._buffers[name] = old.new_empty(new.shape, dtype=new.dtype)
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
