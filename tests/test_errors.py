@@ -119,6 +119,12 @@ def test_bad_weights(error, message, action):
         action()
 
 
+def test_out_must_not_hold_the_bias():
+    out = ones(40, 8)
+    with pytest.raises(ValueError, match="must not overlap bias"):
+        bitroof.linear(ones(40, 64), int8(), out[0], out=out)
+
+
 def test_a_tensors_attribute_is_refused_with_advice():
     with pytest.raises(AttributeError, match=r"\.T needs a dense tensor.*dequantize"):
         ones(1, 64) @ int8().T
