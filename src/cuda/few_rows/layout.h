@@ -1,6 +1,7 @@
 // What the few-row kernel's host and device sides share.
 #pragma once
 
+#include "cuda/indexing.h"
 #include "cuda/instances.h"
 #include "cuda/launch.h"
 
@@ -9,8 +10,8 @@ namespace bitroof::cuda::few_rows {
 inline constexpr int kWarps = 8;
 inline constexpr int kThreadsLog2 = 8;
 inline constexpr int kThreads = 1 << kThreadsLog2;
-inline constexpr int kWarpRows = 32;  // of W
-inline constexpr int kMaxStages = 3;  // a deeper ring only delays its own first stage
+inline constexpr int kWarpRows = 32;       // of W
+inline constexpr int kMaxStages = 3;       // a deeper ring only delays its own first stage
 inline constexpr int kResidentBlocks = 2;  // on each processor
 
 // The columns that one warp takes from one stage: at most 64 bytes of each row.
@@ -23,7 +24,8 @@ BITROOF_HOST_DEVICE constexpr int chunk_columns(Codes codes) {
 BITROOF_HOST_DEVICE constexpr bool reads_whole_words(Codes codes) { return codes == Codes::kInt4; }
 
 // Offsets are bytes of shared memory. The decoder's table comes first, then the ring of stages,
-// then a barrier and the partial sums. A stage holds codes, then x.
+// then a barrier and the partial sums; a lone block puts its sums in the ring instead.
+// A stage holds codes, then x.
 struct Layout {
   uint32_t m_tiles, n_tiles;
   RowShares shares;  // of W, among the tiles
