@@ -180,3 +180,14 @@ def test_threads_share_a_weight(format):
         results = list(pool.map(lambda x: bitroof.linear(x, w), inputs))
     for x, y in zip(inputs, results, strict=True):
         torch.testing.assert_close(y, bitroof.linear(x, w))
+
+
+def test_a_shift_outside_the_range_of_f16_beside_an_f16_scale(backend):
+    device = backend.device
+    codes = torch.zeros(64, 128, dtype=torch.uint8, device=device)
+    scale = torch.ones(64, 2, dtype=F16, device=device)
+    shift = torch.full((64, 2), 2.0**17, device=device)
+    w = bitroof.Weight.affine(codes, scale, shift, bits=4, shape=(64, 256))
+    x = torch.full((20, 256), 2.0**-14, dtype=F16, device=device)
+    for kernel, y in backend.results(x, w).items():
+        assert (y == 2048).all(), kernel

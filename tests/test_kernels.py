@@ -84,6 +84,22 @@ def test_many_tiles_and_stages(backend, name):
         sweep(backend, MAIN_FORMATS[name], n, k, rows, size(backend, FLOATS, (BF16, F16)))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("bits", [2, 3, 4, 6, 8])
+@pytest.mark.parametrize("code", ["int", "table"])
+def test_every_decoder_at_every_tile_height(code, bits):
+    """Enough outputs that tall tiles are worth it, and at the last M a block takes several."""
+    backend = Backend("cuda", tuple(set(Backend.native("cuda").kernels) - {"cuda_general"}))
+    for group in (0, 128, 64, 32, 16):
+        rows = (
+            (1, 2, 8, 30, 60, 90, 125, 155, 190, 220, 250, 700)
+            if group in (0, 128)
+            else (1, 60, 250)
+        )
+        form = Format(code, bits, (1, group), shift="shift" if group and code == "int" else None)
+        sweep(backend, form, 16390, 896, rows, (BF16, F16))
+
+
 @pytest.mark.parametrize("name", TUNED)
 def test_ragged_tails(backend, name):
     shapes = [(1, 1), (32, 12), (7, 576), (33, 3420), (3, 4304), (257, 130), (32, 10944)]

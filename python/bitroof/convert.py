@@ -57,7 +57,7 @@ def quantize_model(
     for name, layer in model.named_modules():
         if not isinstance(layer, nn.Linear) or layer in kept:
             continue
-        if not _is_plain(layer):
+        if not is_plain(layer):
             customized.append(name)
             continue
         try:
@@ -118,7 +118,7 @@ def _identity(tensor: torch.Tensor) -> object:
     return (tensor.device, address) if address else id(tensor)
 
 
-def _is_plain(layer: nn.Linear) -> bool:
+def is_plain(layer: nn.Linear) -> bool:
     hooks = (
         layer._forward_hooks,
         layer._forward_pre_hooks,

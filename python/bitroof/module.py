@@ -13,7 +13,7 @@ from bitroof.autograd import run_linear
 from bitroof.functional import check_options
 from bitroof.layout import FLOAT_DTYPES, Layout, Tensors, as_integers
 from bitroof.transforms import checked_permutation
-from bitroof.weight import Weight, _check_finite
+from bitroof.weight import Weight, check_finite
 
 # Other layers may hold these same small tensors.
 _SHARED = ("table", "gather", "column_scale")
@@ -137,7 +137,7 @@ class Linear(nn.Module):
         mixed = held._replace(**given)
         on_meta = (None if t is None else t.new_empty(t.shape, device="meta") for t in mixed)
         ops.call(ops.check_weight, self._layout, *on_meta)
-        _check_finite(Tensors._make(map(given.get, Tensors._fields)))
+        check_finite(Tensors._make(map(given.get, Tensors._fields)))
         if "gather" in given:
             checked_permutation(given["gather"])
 

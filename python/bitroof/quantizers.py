@@ -105,7 +105,7 @@ def _per_group(
     return [torch.cat([t.flatten(1) for t in parts], 1) for parts in zip(*results, strict=True)]
 
 
-def _new_rows(dense: Tensor, bits: int) -> Tensor:
+def new_rows(dense: Tensor, bits: int) -> Tensor:
     """Zeroed rows for the codes, padded for the tuned kernels if that adds an eighth at most."""
     needed = ceil_div(dense.shape[1] * bits, 8)
     padded = ceil_div(needed, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
@@ -137,7 +137,7 @@ def _quantize_bytes(dense: Tensor, format: str, group_size: int) -> Weight:
     dtype = {"fp8": torch.float8_e4m3fn, "fp8-e5m2": torch.float8_e5m2}.get(format, torch.int8)
     blocks = (256, 64, 16, 4) if format == "int8-convrot" else ()
     rotation = next((ConvRot(block) for block in blocks if k % block == 0), None)
-    codes, scale = _new_rows(dense, 8), _new_grid(dense, group_size, torch.float32)
+    codes, scale = new_rows(dense, 8), _new_grid(dense, group_size, torch.float32)
     for rows, slab in _slabs(dense):
         if rotation is not None:
             slab = ops.transform(slab, None, None, CONVROT, rotation.block)
@@ -198,7 +198,7 @@ def _quantize_affine(dense: Tensor, bits: int, group_size: int) -> Weight:
     n, k = dense.shape
     top = (1 << bits) - 1
     dtype = _factor_dtype(dense, top, group_size)
-    packed = _new_rows(dense, bits)
+    packed = new_rows(dense, bits)
     scale, shift = _new_grid(dense, group_size, dtype), _new_grid(dense, group_size, dtype)
     fit = functools.partial(_fit_affine, top=top, dtype=dtype)
     for rows, slab in _slabs(dense):

@@ -261,7 +261,7 @@ def _groups(name: str, block: tuple[int, int] | None, *grids: Tensor | None) -> 
     return int(any(grid is not None and grid.numel() != 1 for grid in grids)), 0
 
 
-def _check_finite(tensors: Tensors) -> None:
+def check_finite(tensors: Tensors) -> None:
     for name, tensor in tensors._asdict().items():
         if tensor is not None and tensor.is_floating_point() and not tensor.is_meta:
             values = to_float(tensor)
@@ -334,7 +334,7 @@ def _wrap(
         transform.block,
     )
     ops.call(ops.check_weight, layout.text, *tensors)
-    _check_finite(tensors)
+    check_finite(tensors)
     if dtype is None:
         dtype = scale.dtype if scale.dtype in FLOAT_DTYPES else torch.float32
     _check_dense_dtype(dtype)

@@ -58,7 +58,7 @@ BITROOF_HOST_DEVICE constexpr CodeTraits traits_of(Codes codes) {
     case Codes::kInt2: return {2, 0, 2.0};
     case Codes::kInt4: return {4, 0, 1.9};
     case Codes::kInt8: return {8, 0, 2.4};
-    case Codes::kE4m3: return {8, 0, 3.3};
+    case Codes::kE4m3: return {8, 0, 2.8};
     case Codes::kE5m2: return {8, 0, 2.6};
     case Codes::kLookup2: return {2, 16 * kEntryBytes, 2.8};
     case Codes::kLookup3: return {3, 64 * kEntryBytes, 3.5};

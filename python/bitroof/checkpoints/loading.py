@@ -15,7 +15,7 @@ from bitroof.checkpoints.layer import Layer
 from bitroof.checkpoints.relayout import aligned
 from bitroof.checkpoints.slots import Slot, find_slots
 from bitroof.checkpoints.source import Entry, Source
-from bitroof.convert import _is_plain
+from bitroof.convert import is_plain
 from bitroof.functional import check_activations
 from bitroof.layout import FLOAT_DTYPES
 from bitroof.module import Linear
@@ -162,7 +162,7 @@ class _Plan:
         if slot.attribute != "weight" or module in self._read_by_parent:
             return False
         if isinstance(module, nn.Linear):
-            return _is_plain(module)
+            return is_plain(module)
         return isinstance(module, Linear) or _is_transposed(slot, layer)
 
     def _fill_absent(

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from bitroof.layout import ceil_div, slab_rows
 from bitroof.packing import pack, unpack
-from bitroof.quantizers import _new_rows
+from bitroof.quantizers import new_rows
 from bitroof.transforms import Transform
 from bitroof.weight import Weight
 
 
 def build_rows(n: int, k: int, bits: int, make: Callable[[slice], Tensor]) -> Tensor:
     """New rows of codes. `make` gives the bytes of some rows, which start at a multiple of 8."""
-    packed = _new_rows(torch.empty(()).expand(n, k), bits)
+    packed = new_rows(torch.empty(()).expand(n, k), bits)
     width, step = ceil_div(k * bits, 8), slab_rows(k)
     for start in range(0, n, step):
         rows = slice(start, min(start + step, n))
@@ -27,7 +27,7 @@ def build_rows(n: int, k: int, bits: int, make: Callable[[slice], Tensor]) -> Te
 def aligned(w: Weight) -> Weight:
     """Pads rows of codes as `quantize` does. Rows that need no padding stay where they are."""
     layout, codes = w.layout, w.tensors.codes
-    row = _new_rows(torch.empty(1, layout.k, device="meta"), layout.bits)
+    row = new_rows(torch.empty(1, layout.k, device="meta"), layout.bits)
     if codes.ndim != 2 or codes.stride(0) % 16 == 0 or row.shape[1] % 16:
         return w
     data = codes.view(torch.uint8)

@@ -5,6 +5,14 @@
 
 namespace bitroof::cuda {
 
+// For f16 values with few enough mantissa bits that cutting their f32 form gives the exact bf16.
+template <class T>
+BITROOF_DEVICE uint32_t from_short_f16(uint32_t halves) {
+  if constexpr (!kIsBf16<T>) return halves;
+  const float2 values = __half22float2(bit_cast<__half2>(halves));
+  return ptx::permute(bit_cast<uint32_t>(values.x), bit_cast<uint32_t>(values.y), 0x7632);
+}
+
 // Self::convert turns two codes, arranged by the permutation Self::kPattern, into their values.
 template <class Self>
 struct ByteDecoder : DecoderBase {
@@ -57,7 +65,7 @@ struct Decoder<T, Codes::kInt8> : ByteDecoder<Decoder<T, Codes::kInt8>> {
 
 template <class T>
 struct Decoder<T, Codes::kE4m3> : ByteDecoder<Decoder<T, Codes::kE4m3>> {
-  static constexpr bool kInHardware = ptx::kConvertsFp8 && !kIsBf16<T>;
+  static constexpr bool kInHardware = ptx::kConvertsFp8;
   static constexpr uint32_t kPattern = kInHardware ? 0x0010 : 0x9180;
 
   BITROOF_DEVICE explicit Decoder(const Weight& /*w*/) { this->largest = 448; }
@@ -65,7 +73,7 @@ struct Decoder<T, Codes::kE4m3> : ByteDecoder<Decoder<T, Codes::kE4m3>> {
   static BITROOF_DEVICE uint32_t convert(uint32_t codes) {
     using P = Pairs<T>;
     if constexpr (kInHardware) {
-      return ptx::e4m3_pair_to_f16(static_cast<uint16_t>(codes));
+      return from_short_f16<T>(ptx::e4m3_pair_to_f16(static_cast<uint16_t>(codes)));
     } else {
       // The sign-extended code, moved under T's exponent, is its value times a power of two.
       const uint32_t fields = kIsBf16<T> ? codes << 4 & 0x87F087F0 : codes << 7 & 0xBF80BF80;
@@ -84,13 +92,7 @@ struct Decoder<T, Codes::kE5m2> : ByteDecoder<Decoder<T, Codes::kE5m2>> {
   BITROOF_DEVICE explicit Decoder(const Weight& /*w*/) { this->largest = 57344; }
 
   static BITROOF_DEVICE uint32_t convert(uint32_t codes) {
-    const uint32_t halves = codes & 0xFF00FF00;
-    if constexpr (kIsBf16<T>) {
-      const float2 values = __half22float2(bit_cast<__half2>(halves));
-      return ptx::permute(bit_cast<uint32_t>(values.x), bit_cast<uint32_t>(values.y), 0x7632);
-    } else {
-      return halves;
-    }
+    return from_short_f16<T>(codes & 0xFF00FF00);
   }
 };
 

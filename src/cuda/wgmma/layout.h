@@ -12,7 +12,7 @@ inline constexpr int kGroupRows = 64;      // of W
 inline constexpr int kBoxColumns = 64;     // of x: the 128 bytes that the swizzle spans
 
 // Rows of x in a tile. Those between the powers of two waste less of the last wave of blocks.
-inline constexpr std::array kTileHeights{16, 32, 64, 96, 128, 160, 192, 256};
+inline constexpr std::array kTileHeights{16, 32, 64, 96, 128, 160, 192, 224, 256};
 
 constexpr bool has_tile(Instance instance, int tile_m) {
   return instance.common || (tile_m & (tile_m - 1)) == 0;

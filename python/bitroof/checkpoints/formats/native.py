@@ -27,7 +27,7 @@ from bitroof.layout import (
     Tensors,
 )
 from bitroof.transforms import Transform
-from bitroof.weight import Weight, _check_finite
+from bitroof.weight import Weight, check_finite
 
 _OPTIONS = "bitroof_quant"
 # Spelled out, so that no change to the code's own names and numbers can change a file's.
@@ -106,7 +106,7 @@ class Native(Layer):
         )
         ops.call(ops.check_weight, layout.text, *tensors)
         Transform(gather=tensors.gather)  # which checks that it is a permutation
-        _check_finite(tensors)
+        check_finite(tensors)
         return Weight(layout.text, tensors, torch.float32)
 
 
