@@ -109,7 +109,14 @@ def test_ragged_tails(backend, name):
 
 @pytest.mark.parametrize("name", MAIN_FORMATS)
 def test_a_very_long_row(backend, name):
-    sweep(backend, MAIN_FORMATS[name], size(backend, 3, 40), 188160, (2,), (F16, F32))
+    sweep(
+        backend,
+        MAIN_FORMATS[name],
+        size(backend, 3, 40),
+        188160,
+        size(backend, (2,), (2, 70)),
+        (F16, F32),
+    )
 
 
 @pytest.mark.parametrize("bits", [1, 3, 5, 7])

@@ -23,6 +23,7 @@ struct Shape {
   int bits = 0;
   double bytes_per_weight = 0;  // with its factors
   bool stores_pairs = false;    // y has x's dtype, and neighbours along N can be stored together
+  bool has_scratch = false;
 
   [[nodiscard]] const Instance& instance() const { return kInstances[static_cast<size_t>(line)]; }
   [[nodiscard]] double weights() const { return static_cast<double>(n) * static_cast<double>(k); }

@@ -89,43 +89,36 @@ BITROOF_DEVICE uint64_t swizzled_operand(uint32_t address) {
 template <class T, int kCount>
 BITROOF_DEVICE void wgmma(float (&sums)[kCount], const uint32_t (&a)[4], uint64_t b) {
   // asm wants every register spelled out, so each list extends the one before.
+  // clang-format off
 #define BITROOF_FOUR(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
-#define BITROOF_SIXTEEN(i) \
-  BITROOF_FOUR(i), BITROOF_FOUR((i) + 4), BITROOF_FOUR((i) + 8), BITROOF_FOUR((i) + 12)
-#define BITROOF_SUMS_8 BITROOF_FOUR(0), BITROOF_FOUR(4)
-#define BITROOF_SUMS_16 BITROOF_SIXTEEN(0)
-#define BITROOF_SUMS_32 BITROOF_SUMS_16, BITROOF_SIXTEEN(16)
-#define BITROOF_SUMS_48 BITROOF_SUMS_32, BITROOF_SIXTEEN(32)
-#define BITROOF_SUMS_64 BITROOF_SUMS_48, BITROOF_SIXTEEN(48)
-#define BITROOF_SUMS_80 BITROOF_SUMS_64, BITROOF_SIXTEEN(64)
-#define BITROOF_SUMS_96 BITROOF_SUMS_80, BITROOF_SIXTEEN(80)
-#define BITROOF_SUMS_112 BITROOF_SUMS_96, BITROOF_SIXTEEN(96)
-#define BITROOF_SUMS_128 BITROOF_SUMS_112, BITROOF_SIXTEEN(112)
+#define BITROOF_EIGHT(i) BITROOF_FOUR(i), BITROOF_FOUR((i) + 4)
+#define BITROOF_SUMS_8 BITROOF_EIGHT(0)
+#define BITROOF_SUMS_16 BITROOF_SUMS_8, BITROOF_EIGHT(8)
+#define BITROOF_SUMS_32 BITROOF_SUMS_16, BITROOF_EIGHT(16), BITROOF_EIGHT(24)
+#define BITROOF_SUMS_48 BITROOF_SUMS_32, BITROOF_EIGHT(32), BITROOF_EIGHT(40)
+#define BITROOF_SUMS_56 BITROOF_SUMS_48, BITROOF_EIGHT(48)
+#define BITROOF_SUMS_64 BITROOF_SUMS_56, BITROOF_EIGHT(56)
+#define BITROOF_SUMS_80 BITROOF_SUMS_64, BITROOF_EIGHT(64), BITROOF_EIGHT(72)
+#define BITROOF_SUMS_96 BITROOF_SUMS_80, BITROOF_EIGHT(80), BITROOF_EIGHT(88)
+#define BITROOF_SUMS_112 BITROOF_SUMS_96, BITROOF_EIGHT(96), BITROOF_EIGHT(104)
+#define BITROOF_SUMS_128 BITROOF_SUMS_112, BITROOF_EIGHT(112), BITROOF_EIGHT(120)
 #define BITROOF_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define BITROOF_NAMES_16 BITROOF_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define BITROOF_NAMES_32 \
-  BITROOF_NAMES_16       \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define BITROOF_NAMES_48 \
-  BITROOF_NAMES_32       \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define BITROOF_NAMES_64 \
-  BITROOF_NAMES_48       \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define BITROOF_NAMES_80 \
-  BITROOF_NAMES_64       \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-#define BITROOF_NAMES_96 \
-  BITROOF_NAMES_80       \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define BITROOF_NAMES_112                                                                        \
-  BITROOF_NAMES_96                                                                               \
-      ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, " \
-      "%111"
-#define BITROOF_NAMES_128                                                                      \
-  BITROOF_NAMES_112                                                                            \
-      ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, " \
-      "%126, %127"
+#define BITROOF_NAMES_32 BITROOF_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23" \
+  ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define BITROOF_NAMES_48 BITROOF_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39" \
+  ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define BITROOF_NAMES_56 BITROOF_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define BITROOF_NAMES_64 BITROOF_NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define BITROOF_NAMES_80 BITROOF_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71" \
+  ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define BITROOF_NAMES_96 BITROOF_NAMES_80 ", %80, %81, %82, %83, %84, %85, %86, %87" \
+  ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define BITROOF_NAMES_112 BITROOF_NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103" \
+  ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define BITROOF_NAMES_128 BITROOF_NAMES_112 ", %112, %113, %114, %115, %116, %117, %118, %119" \
+  ", %120, %121, %122, %123, %124, %125, %126, %127"
+  // clang-format on
 #define BITROOF_TYPED_WGMMA(count, shape, type, operands)                  \
   asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type \
                " {" BITROOF_NAMES_##count "}, " operands ", 1, 1, 1, 0;"   \
@@ -135,11 +128,12 @@ BITROOF_DEVICE void wgmma(float (&sums)[kCount], const uint32_t (&a)[4], uint64_
   if constexpr (kCount == count && kIsBf16<T>)           \
     BITROOF_TYPED_WGMMA(count, shape, "bf16", operands); \
   if constexpr (kCount == count && !kIsBf16<T>) BITROOF_TYPED_WGMMA(count, shape, "f16", operands)
-  static_assert(kCount == 8 || (kCount % 16 == 0 && kCount <= 128));
+  static_assert(kCount == 8 || kCount == 56 || (kCount % 16 == 0 && kCount <= 128));
   BITROOF_WGMMA(8, "m64n16k16", "{%8, %9, %10, %11}, %12");
   BITROOF_WGMMA(16, "m64n32k16", "{%16, %17, %18, %19}, %20");
   BITROOF_WGMMA(32, "m64n64k16", "{%32, %33, %34, %35}, %36");
   BITROOF_WGMMA(48, "m64n96k16", "{%48, %49, %50, %51}, %52");
+  BITROOF_WGMMA(56, "m64n112k16", "{%56, %57, %58, %59}, %60");
   BITROOF_WGMMA(64, "m64n128k16", "{%64, %65, %66, %67}, %68");
   BITROOF_WGMMA(80, "m64n160k16", "{%80, %81, %82, %83}, %84");
   BITROOF_WGMMA(96, "m64n192k16", "{%96, %97, %98, %99}, %100");

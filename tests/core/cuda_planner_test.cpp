@@ -106,7 +106,8 @@ TEST(CudaPlanner, PlansAnyShapeWithinTheDevicesMeans) {
     for (const Device& device : {turing(), ampere(), hopper(), blackwell()}) {
       const Plan plan = plan_for(problem, device);
       EXPECT_LE(plan.scratch_bytes, BITROOF_DEFAULT_SCRATCH_LIMIT);
-      EXPECT_LE(plan.schedule.split, device.architecture >= 90 ? Device::kLargestCluster : 1);
+      const int largest_cluster = device.architecture >= 90 ? Device::kLargestCluster : 1;
+      EXPECT_TRUE(plan.schedule.split <= largest_cluster || plan.schedule.scratch_bytes > 0);
       EXPECT_TRUE(device.has_wgmma || std::string(plan.kernel->name) != "cuda_wgmma");
       EXPECT_EQ(plan_for(problem, device, plan.scratch_bytes).kernel, plan.kernel);
     }

@@ -20,7 +20,7 @@ int64_t count_n_tiles(const Shape& shape, const Schedule& schedule, const Device
 Layout make_layout(const Shape& shape, const Schedule& schedule, const Device& device) {
   const Codes codes = shape.instance().codes;
   const auto tile_n = static_cast<int>(schedule.tile_n);
-  const int k_warps = kWarps * kWarpRows / tile_n;
+  const int k_warps = std::max(kWarps * kWarpRows / tile_n, 1);
   const int columns = k_warps * chunk_columns(codes);
   const auto rows_m = static_cast<int>(std::min(shape.m, schedule.tile_m));
   Layout layout{};

@@ -36,12 +36,13 @@ class TileWriter {
     }
   }
 
-  BITROOF_DEVICE void store_singly(const Problem& p, int eighth, const float* sums) const {
+  BITROOF_DEVICE void store_singly(const Problem& p, int eighth, const float* sums,
+                                   int rows_down) const {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const int n = first_n_ + (j / 2 ^ static_cast<int>(rows_are_swapped()));
       if (8 * eighth + j % 2 < rows_left_ && n < p.w.n) {
-        store(p.y, first_m_ + 8 * eighth + j % 2, n, sums[j] + bias_[j / 2]);
+        store(p.y, rows_down + first_m_ + 8 * eighth + j % 2, n, sums[j] + bias_[j / 2]);
       }
     }
   }
@@ -59,11 +60,13 @@ BITROOF_DEVICE void store_through_ring(const Problem& p, const Block& block,
                                        const TileWriter<T>& writer,
                                        const float (&sums)[kTileM / 2]) {
   const int split = block.layout.split;
+  const int own_rank = split == 1 ? 0 : block.part;
   const int part_bytes = block.threads * static_cast<int>(sizeof(float4));
   const uint32_t own_place = block.ring + threadIdx.x * sizeof(float4);
   const int first_owner =
-      block.warp - static_cast<int>(block.layout.by_split.divide(block.warp)) * split;
-  const int first_own = block.rank - first_owner + (block.rank < first_owner ? split : 0);
+      split == 1 ? 0
+                 : block.warp - static_cast<int>(block.layout.by_parts.divide(block.warp)) * split;
+  const int first_own = own_rank - first_owner + (own_rank < first_owner ? split : 0);
   const uint32_t arrived = sums_barrier(block, block.warp);
   // No block may write to a ring that is still being read.
   if (split > 1) {
@@ -77,12 +80,12 @@ BITROOF_DEVICE void store_through_ring(const Problem& p, const Block& block,
   }
   int owner = first_owner;
   int turn = 0;  // within the round
-  uint32_t place = own_place + block.rank * part_bytes;
+  uint32_t place = own_place + own_rank * part_bytes;
 #pragma unroll
   for (int eighth = 0; eighth < kTileM / 8; ++eighth) {
     const float4 four{sums[4 * eighth], sums[4 * eighth + 1], sums[4 * eighth + 2],
                       sums[4 * eighth + 3]};
-    if (owner == block.rank) {
+    if (owner == own_rank) {
       ptx::shared_at<float4>(place) = four;
     } else {
       ptx::send(place, owner, arrived, four);
@@ -109,7 +112,7 @@ BITROOF_DEVICE void store_through_ring(const Problem& p, const Block& block,
     if (block.layout.stores_pairs) {
       writer.store_pairs(p, eighth, total);
     } else {
-      writer.store_singly(p, eighth, total);
+      writer.store_singly(p, eighth, total, block.part * block.layout.part_rows);
     }
   }
 }

@@ -18,7 +18,7 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
   constexpr int kSwizzle = swizzle_bytes(kCodes, kTileM);
   constexpr int kSpan = kInstanceSpan == 0 || kInstanceSpan > kColumns ? kColumns : kInstanceSpan;
   // Where the registers allow it.
-  constexpr bool kReadsAhead = traits_of(kCodes).bits != 8 || kTileM != 64;
+  constexpr bool kReadsAhead = traits_of(kCodes).bits != 8 || (kTileM != 64 && kTileM != 192);
   using Scaler =
       std::conditional_t<kInstanceSpan == 0, RowScaler<T, kCodes>, GroupScaler<T, kCodes, kSpan>>;
   const Layout& layout = block.layout;
@@ -146,8 +146,8 @@ __global__ void __launch_bounds__(max_groups(kTileM) * kGroupThreads + loader_th
   extern __shared__ __align__(1024) uint4 shared_memory[];
   const uint32_t table = ptx::shared_address(shared_memory);
   const int warp = warp_index();
-  const uint32_t cluster = layout.by_split.divide(blockIdx.x);
-  const auto rank = static_cast<int>(blockIdx.x - cluster * layout.split);
+  const uint32_t first_tile = layout.by_parts.divide(blockIdx.x);
+  const auto part = static_cast<int>(blockIdx.x - first_tile * layout.parts);
   const Block block{
       .layout = layout,
       .table = table,
@@ -155,10 +155,10 @@ __global__ void __launch_bounds__(max_groups(kTileM) * kGroupThreads + loader_th
       .barriers = table + layout.barrier_offset,
       .threads = layout.tile_n * (kGroupThreads / kGroupRows),
       .warp = warp,
-      .first_tile = cluster,
-      .rank = rank,
-      .first_step = static_cast<int>(layout.by_split.divide(rank * layout.steps)),
-      .end_step = static_cast<int>(layout.by_split.divide((rank + 1) * layout.steps))};
+      .first_tile = first_tile,
+      .part = part,
+      .first_step = static_cast<int>(layout.by_parts.divide(part * layout.steps)),
+      .end_step = static_cast<int>(layout.by_parts.divide((part + 1) * layout.steps))};
   const int warps = block.threads / kWarpSize;
   if (warp < layout.stages && ptx::elect_one_lane()) {
     for (Cursor cursor{warp}; cursor.slot < layout.stages;
@@ -172,11 +172,11 @@ __global__ void __launch_bounds__(max_groups(kTileM) * kGroupThreads + loader_th
   __syncthreads();
 
   if (warp >= warps) {
-    if constexpr (kMovesRegisters) ptx::lower_registers<40>();
+    if constexpr (kMovesRegisters) ptx::lower_registers<32>();
     if (warp == warps && ptx::elect_one_lane())
       load_tiles<kTileM, stage_columns(kCodes, kTileM)>(block, x_map, code_map);
   } else {
-    if constexpr (kMovesRegisters) ptx::raise_registers<232>();
+    if constexpr (kMovesRegisters) ptx::raise_registers<max_groups(kTileM) == 2 ? 232 : 160>();
     multiply_tiles<T, kCodes, kInstanceSpan, kTileM>(p, block);
   }
 }

@@ -12,7 +12,7 @@ inline constexpr int kGroupRows = 64;      // of W
 inline constexpr int kBoxColumns = 64;     // of x: the 128 bytes that the swizzle spans
 
 // Rows of x in a tile. Those between the powers of two waste less of the last wave of blocks.
-inline constexpr std::array kTileHeights{16, 32, 64, 96, 128, 160, 192, 224, 256};
+inline constexpr std::array kTileHeights{16, 32, 64, 96, 112, 128, 160, 192, 224, 256};
 
 constexpr bool has_tile(Instance instance, int tile_m) {
   return instance.common || (tile_m & (tile_m - 1)) == 0;
@@ -20,7 +20,7 @@ constexpr bool has_tile(Instance instance, int tile_m) {
 
 // What the register budget allows.
 BITROOF_HOST_DEVICE constexpr int max_groups(int tile_m) {
-  if (tile_m > 128) return 2;
+  if (tile_m > 192) return 2;
   return tile_m > 64 ? 3 : 4;
 }
 
@@ -53,8 +53,10 @@ struct Layout {
   int copied_bytes;   // of each stage
   uint32_t band;      // see tile_position
   uint32_t clusters;  // in the grid; each takes every `clusters`th tile
-  int split;          // blocks of a cluster, along K
-  Divisor by_split;
+  // K is cut into parts, with a block for each. Either they are one cluster (split == parts), or
+  // each block is alone and stores its sums part_rows rows of y further down than the last.
+  int parts, split, part_rows;
+  Divisor by_parts;
   int steps;       // stages of K in all
   int stages;      // in the ring
   int code_bytes;  // of one row in one stage

@@ -43,7 +43,7 @@ struct Block {
   int threads;  // that multiply
   int warp;
   uint32_t first_tile;
-  int rank;  // in the cluster
+  int part;  // of K
   int first_step, end_step;
 };
 
