@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 Status add_parts(const Problem& p, const float* parts, int count, const Device& device,
                  const Context& context) {
   const LaunchShape shape{ceil_div<int64_t>(p.y.rows * p.y.cols, kWarpSize), kWarps * kWarpSize};
-  return launch(entry_of<add_parts_kernel>(), shape, device, context, {&p, &parts, &count});
+  return launch(entry_of<add_parts_kernel>(), shape, device, context, p, parts, count);
 }
 
 }  // namespace bitroof::cuda

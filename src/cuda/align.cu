@@ -34,7 +34,7 @@ Status align_codes(const Weight& w, void* out, int64_t row_stride_bits, const De
   const auto pieces_per_row = static_cast<uint32_t>(row_stride_bits / kPieceBits);
   const auto rows_per_block = static_cast<int>(std::max(2 * kThreads / pieces_per_row, 1U));
   return launch(entry_of<align_kernel>(), {ceil_div<int64_t>(w.n, rows_per_block), kThreads},
-                device, context, {&w, &out, &pieces_per_row, &rows_per_block});
+                device, context, w, out, pieces_per_row, rows_per_block);
 }
 
 }  // namespace bitroof::cuda

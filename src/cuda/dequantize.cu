@@ -46,7 +46,7 @@ Status dequantize(const Weight& w, const Matrix& out, const Device& device,
   const int64_t segments = w.n * ceil_div<int64_t>(w.k, kSegment);
   const int64_t blocks =
       std::min(ceil_div<int64_t>(segments, kThreads / kWarpSize), int64_t{32} * device.processors);
-  return launch(dequantize_entry(), {blocks, kThreads}, device, context, {&w, &out});
+  return launch(dequantize_entry(), {blocks, kThreads}, device, context, w, out);
 }
 
 }  // namespace bitroof::cuda

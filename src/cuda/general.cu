@@ -207,7 +207,7 @@ Status run(const Problem& p, const Device& device, const Context& context) {
   const int64_t tiles =
       ceil_div<int64_t>(p.x.rows, Product::kTileM) * ceil_div<int64_t>(p.w.n, 8 * Product::kRows);
   const LaunchShape shape{std::min(tiles, int64_t{1} << 20), Product::kWarps * kWarpSize};
-  return launch(entry_of<general_kernel<Product>>(), shape, device, context, {&p});
+  return launch(entry_of<general_kernel<Product>>(), shape, device, context, p);
 }
 
 constexpr int kShortTile = 16;

@@ -46,8 +46,8 @@ DeviceScope::~DeviceScope() {
   if (previous_ != device_) cudaSetDevice(previous_);
 }
 
-Status launch(Entry& entry, const LaunchShape& shape, const Device& device, const Context& context,
-              std::initializer_list<const void*> arguments) {
+Status launch_untyped(Entry& entry, const LaunchShape& shape, const Device& device,
+                      const Context& context, std::initializer_list<const void*> arguments) {
   const DeviceScope scope(context.device);
   BITROOF_TRY(scope.status());
   // Code compiled for an older architecture has no wait in it, whatever it runs on.

@@ -43,10 +43,16 @@ Entry* select_entry(size_t index, Select select) {
   }(std::make_index_sequence<kCount>());
 }
 
-// From sm_90 on, the kernel may start before the previous one ends, so it must call
-// ptx::wait_for_previous_kernel. `arguments` points to each of its parameters.
+Status launch_untyped(Entry& entry, const LaunchShape& shape, const Device& device,
+                      const Context& context, std::initializer_list<const void*> arguments);
+
+// The arguments must have exactly the types of the kernel's parameters. From sm_90 on, the kernel
+// may start before the previous one ends, so it must call ptx::wait_for_previous_kernel.
+template <class... Arguments>
 Status launch(Entry& entry, const LaunchShape& shape, const Device& device, const Context& context,
-              std::initializer_list<const void*> arguments);
+              const Arguments&... arguments) {
+  return launch_untyped(entry, shape, device, context, {static_cast<const void*>(&arguments)...});
+}
 
 // Turns a cudaError_t into a status.
 Status check(int error, const char* action);

@@ -152,8 +152,8 @@ Status transform(const Transform& t, const Matrix& x, const Matrix& out, const D
     const int64_t rows = std::min(rows_per_launch, x.rows - first);
     const Matrix from = row_slice(x, first, rows);
     const Matrix to = row_slice(out, first, rows);
-    BITROOF_TRY(launch(entry_of<transform_kernel>(), {rows * pieces, threads}, device, context,
-                       {&t, &from, &to, &normalizer}));
+    BITROOF_TRY(launch(entry_of<transform_kernel>(), {rows * pieces, threads}, device, context, t,
+                       from, to, normalizer));
   }
   return BITROOF_OK;
 }

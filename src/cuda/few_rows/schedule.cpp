@@ -126,7 +126,7 @@ Status run_few_rows(const Problem& p, const Schedule& schedule, const Device& de
                                            : find_entry<BITROOF_F16>(shape.line, tile_m);
   const int64_t blocks = int64_t{layout.m_tiles} * layout.n_tiles * schedule.split;
   return launch(entry, {blocks, kThreads, layout.shared_bytes, schedule.split, schedule.resident},
-                device, context, {&p, &layout});
+                device, context, p, layout);
 }
 
 }  // namespace bitroof::cuda

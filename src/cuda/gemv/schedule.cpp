@@ -86,7 +86,7 @@ Status run_gemv(const Problem& p, const Schedule& schedule, const Device& device
   return launch(find_entry(p.x.dtype, shape.line),
                 {schedule.blocks, 32 * schedule.warps, shared_bytes(shape, schedule.blocks), 1,
                  schedule.resident > 3 ? 0 : schedule.resident},
-                device, context, {&p, &layout});
+                device, context, p, layout);
 }
 
 }  // namespace bitroof::cuda

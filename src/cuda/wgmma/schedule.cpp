@@ -115,7 +115,9 @@ double cost_us(const Shape& shape, const Device& device, const Schedule& schedul
 
   const double waves = static_cast<double>(load.in_all) / load.together;
   const double own_columns = ceil_div(layout.steps, layout.parts) * columns;
-  const double busy_us = waves * own_columns * column_cycles / device.cycles_per_us;
+  // Blocks that share a processor each fetch their own copy of every stage.
+  const double crowding = load.together > 1 && layout.m_tiles > 1 ? 1.1 : 1;
+  const double busy_us = waves * own_columns * column_cycles * crowding / device.cycles_per_us;
   const double column_bytes =
       2.0 * layout.m_shares.count(0) + layout.n_shares.count(0) * shape.bytes_per_weight;
   const double l2_us =
@@ -139,7 +141,8 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, int t
   // The narrowest tile is for filling the device. Beyond that it reads x too often, and a tall one
   // has a processor to itself, whose tensor cores it cannot keep busy.
   const bool too_narrow =
-      tile_n == kGroupRows && shape.n > tile_n && (tiles > 2 * device.processors || tile_m > 128);
+      tile_n == kGroupRows && shape.n > tile_n &&
+      (tile_m > 128 || (tile_m > 64 ? 2 * split : 1) * tiles > 2 * device.processors);
   Schedule schedule{.variant = shape.line, .tile_m = tile_m, .tile_n = tile_n, .split = split};
   if (tiles > kMaxIndex || too_narrow ||
       device.clusters[0][static_cast<size_t>(cluster_size(schedule) - 1)] == 0) {
@@ -228,11 +231,11 @@ Status run_wgmma(const Problem& p, const Schedule& schedule, const Device& devic
   const LaunchShape grid{int64_t{layout.clusters} * layout.parts, block_threads(schedule),
                          layout.shared_bytes, layout.split, schedule.resident};
   if (!splits_through_scratch(schedule))
-    return launch(entry, grid, device, context, {&p, &layout, &x_map, &code_map});
+    return launch(entry, grid, device, context, p, layout, x_map, code_map);
 
   const Problem parts{
       p.w, p.x, {context.scratch, BITROOF_F32, layout.parts * shape.m, shape.n, shape.n, 1}, {}};
-  BITROOF_TRY(launch(entry, grid, device, context, {&parts, &layout, &x_map, &code_map}));
+  BITROOF_TRY(launch(entry, grid, device, context, parts, layout, x_map, code_map));
   return add_parts(p, static_cast<const float*>(context.scratch), layout.parts, device, context);
 }
 
