@@ -62,8 +62,10 @@ double cost_us(const Shape& shape, const Device& device, const Schedule& schedul
                               42 * table_kib(shape) + 82 * rows_m + 3100;
   // A lone block, or a ring with no spare stage, leaves latency uncovered.
   const double stalls = (load.together == 1 ? 1.3 : 1) * (schedule.stages < kMaxStages ? 1.3 : 1);
-  const double issue_us =
-      static_cast<double>(load.in_all) * block_cycles * stalls / device.cycles_per_us;
+  // So does a block that is left to run alone at the end.
+  const double blocks =
+      static_cast<double>(load.in_all) + (load.in_all % load.together != 0 ? 0.6 : 0);
+  const double issue_us = blocks * block_cycles * stalls / device.cycles_per_us;
   const double l2_bytes =
       layout.m_tiles * (shape.weights() * shape.bytes_per_weight +
                         2 * rows_m * static_cast<double>(shape.k) * layout.n_tiles);

@@ -30,9 +30,10 @@ BITROOF_HOST_DEVICE constexpr int loader_threads(int tile_m) {
   return tile_m > 128 ? kGroupThreads : 32;
 }
 
-// Long stages read memory best, but the ring needs several. Rows of codes must be 32 bytes or more.
+// Long stages read memory best, but the ring needs several.
 BITROOF_HOST_DEVICE constexpr int stage_columns(Codes codes, int tile_m) {
-  return traits_of(codes).bits * tile_m >= 1024 ? 64 : 128;
+  const bool crowded = traits_of(codes).bits == 8 || traits_of(codes).table_bytes > 0;
+  return crowded && traits_of(codes).bits * tile_m >= 1024 ? 64 : 128;
 }
 
 // The bytes of each row of codes in a stage, if the copy engine swizzles them; otherwise 0, and
