@@ -13,6 +13,11 @@ def has_native_cuda():
     return torch.cuda.is_available() and bitroof.testing.kernels("cuda") != ("portable",)
 
 
+def has_tuned_bf16(device):
+    """GPUs before sm_80 have no bf16 tensor cores."""
+    return device != "cuda" or torch.cuda.get_device_capability() >= (8, 0)
+
+
 def embed(tensor, offset=0, padding=0):
     """A copy that starts `offset` elements into a buffer, with `padding` after each row.
 

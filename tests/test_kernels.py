@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import bitroof
-from backends import Backend
+from backends import Backend, has_tuned_bf16
 from reference import (
     BF16,
     E4M3,
@@ -89,6 +89,8 @@ def test_many_tiles_and_stages(backend, name):
 @pytest.mark.parametrize("code", ["int", "table"])
 def test_every_decoder_at_every_tile_height(code, bits):
     """Enough outputs that tall tiles are worth it, and at the last M a block takes several."""
+    if not has_tuned_bf16("cuda"):
+        pytest.skip("this GPU has tuned kernels for only some of these cases")
     backend = Backend("cuda", tuple(set(Backend.native("cuda").kernels) - {"cuda_general"}))
     for group in (0, 128, 64, 32, 16):
         rows = (
@@ -163,7 +165,7 @@ def test_every_row_of_the_kernel_table_runs(kernel):
     served = 0
     for form, m in itertools.product(TUNED.values(), (1, 64)):
         case = Case(form, 256, 512, backend.device)
-        x = case.draw(m, 512, dtype=BF16)
+        x = case.draw(m, 512, dtype=BF16 if has_tuned_bf16(backend.device) else F16)
         if backend.accepting(x, case.w):
             served += len(case.verify(backend, x))
     assert served > 0

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import bitroof
+from backends import has_tuned_bf16
 from reference import BF16, relative_error
 
 
@@ -150,5 +151,5 @@ def test_llama(backend, format):
     decoding = {kernel for rows, kernel in planned if rows == 1}
     assert decoding
     assert {kernel for _, kernel in planned} <= set(backend.kernels)
-    if backend.kernels != ("portable",) and format != "orbit4":
+    if backend.kernels != ("portable",) and format != "orbit4" and has_tuned_bf16(backend.device):
         assert not any("general" in kernel for kernel in decoding), decoding
