@@ -8,6 +8,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BUILD := build/dev
 RELEASE := build/release
 OLDEST_TORCH := torch==2.10.*
+SANITIZE := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
 RELEASE_GPUS := 75-real 86-real 90a-real 120-real
 
 BIN := $(abspath $(VENV))/bin
@@ -148,6 +149,6 @@ check-sanitizers: $(VENV)/.has-tools
 	@test $(GOOGLETEST) = ON || { echo "$@ needs GoogleTest."; exit 1; }
 	"$(BIN)/cmake" -G Ninja -S . -B $(RELEASE)/sanitizers -DBITROOF_CUDA=OFF -DBITROOF_TESTS=ON \
 	  -DCMAKE_BUILD_TYPE=Debug \
-	  -DCMAKE_CXX_FLAGS="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+	  -DCMAKE_CXX_FLAGS="$(SANITIZE)" -DCMAKE_C_FLAGS="$(SANITIZE)"
 	"$(BIN)/cmake" --build $(RELEASE)/sanitizers
 	$(CTEST) $(RELEASE)/sanitizers
