@@ -27,10 +27,9 @@ const Isa& widest_isa([[maybe_unused]] const Device& device) {
   return kPortableIsa;
 }
 
-Status transform(const Transform& steps, const Matrix& x, const Matrix& out, const Device& device,
-                 const Context& context) {
-  const int workers = workers_for(transform_cost_us(x, device), device);
-  widest_isa(device).transform(steps, x, out, workers, context);
+Status prepare(const Preparation& preparation, const Device& device, const Context& context) {
+  const int workers = workers_for(prepare_cost_us(preparation, device), device);
+  widest_isa(device).prepare(preparation, workers, context);
   return BITROOF_OK;
 }
 
@@ -72,7 +71,7 @@ constexpr std::array kKernels{
 }  // namespace
 
 const Backend& backend() {
-  static constexpr Backend kBackend{kKernels, describe, transform, transform_cost_us, dequantize};
+  static constexpr Backend kBackend{kKernels, describe, prepare, prepare_cost_us, dequantize};
   return kBackend;
 }
 

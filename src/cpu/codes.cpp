@@ -3,15 +3,17 @@
 #include <algorithm>
 
 namespace bitroof::cpu {
+namespace {
 
-CodecKind codec_kind(const Weight& w) {
+CodecKind codec_kind(const Weight& w, const Matrix& x) {
   if (w.code_type == BITROOF_CODE_E4M3) return CodecKind::kE4m3;
   if (w.code_type == BITROOF_CODE_E5M2) return CodecKind::kE5m2;
   if (w.bits == 1) return CodecKind::kTable1;
   if (w.bits == 2) return CodecKind::kTable2;
   if (w.bits == 3) return CodecKind::kTable3;
   if (w.bits == 4) {
-    const bool exact = is_integer(w) || w.table.dtype == BITROOF_BF16;
+    const bool exact = is_integer(w) || w.table.dtype == BITROOF_BF16 ||
+ w.table.dtype == BITROOF_I8 || has_rounded_table(w, x);
     return exact ? CodecKind::kTable4Bf16 : CodecKind::kTable4;
   }
   if (!is_integer(w)) return CodecKind::kWideTable;
@@ -19,14 +21,17 @@ CodecKind codec_kind(const Weight& w) {
   return w.code_type == BITROOF_CODE_SIGNED ? CodecKind::kInt8 : CodecKind::kUint8;
 }
 
-CodeTable::CodeTable(const Weight& w, float center)
-    : kind(codec_kind(w)),
+}  // namespace
+
+CodeTable::CodeTable(const Weight& w, const Matrix& x, float center)
+    : kind(codec_kind(w, x)),
+      step(level_step(w, x)),
       bits(w.bits),
       sign_bit(w.code_type == BITROOF_CODE_SIGNED ? 1 << (w.bits - 1) : 0) {
   if (bits > 4 && kind != CodecKind::kWideTable) return;
   const uint32_t codes = 1U << bits;
   for (uint32_t code = 0; code < std::max(codes, 16U); ++code) {
-    values[code] = code_value(w, code & (codes - 1)) - center;
+    values[code] = code_level(w, x, code & (codes - 1), step) - center;
   }
   for (size_t byte = 0; byte < planes.size(); ++byte) {
     for (size_t code = 0; code < planes[byte].size(); ++code) {

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstddef>
 
-#include "format/weight.h"
+#include "format/kernel.h"
 
 namespace bitroof::cpu {
 
@@ -32,15 +32,27 @@ enum class CodecKind : uint8_t {
   kWideTable,    // 5 to 8 bits
 };
 
-CodecKind codec_kind(const Weight& w);
+// Such scales can wait for the end of a sum.
+inline bool has_only_row_scales(const Weight& w) { return !is_grouped(w) && !has_shift(w); }
+
+inline bool has_integer_products(const Problem& problem) {
+  const Weight& w = problem.w;
+  return problem.x.dtype == BITROOF_I8 && (is_integer(w) || w.code_type == BITROOF_CODE_TABLE);
+}
+
+// Whether a whole row's sum is an integer, which floats would round along the way.
+inline bool has_integer_sums(const Problem& problem) {
+  return has_integer_products(problem) && !is_grouped(problem.w);
+}
 
 // What a codec needs to know of one weight. Tables of under 16 entries repeat up to 16, so that a
 // lookup may ignore the bits above its code.
 struct CodeTable {
-  // Unsigned integers of up to 4 bits decode to code - center.
-  explicit CodeTable(const Weight& w, float center = 0);
+  // For a product with x. Unsigned integers of up to 4 bits decode to code - center.
+  explicit CodeTable(const Weight& w, const Matrix& x = {}, float center = 0);
 
   CodecKind kind;
+  float step;  // that every scale is to be multiplied by
   int bits;
   int sign_bit;  // of a signed integer code, else 0
   alignas(64) std::array<float, 256> values;

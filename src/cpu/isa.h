@@ -16,8 +16,7 @@ struct Isa {
   RunKernel general = nullptr;
   RunKernel few_rows = nullptr;
   RunKernel many_rows = nullptr;
-  void (*transform)(const Transform&, const Matrix& x, const Matrix& out, int workers,
-                    const Context&) = nullptr;
+  void (*prepare)(const Preparation&, int workers, const Context&) = nullptr;
   void (*dequantize)(const Weight&, const Matrix& out, int workers, const Context&) = nullptr;
 };
 

@@ -61,7 +61,7 @@ std::optional<Schedule> schedule_few_rows(const Isa& isa, const Problem& problem
   using Layout = FewRowsLayout;
   const Weight& w = problem.w;
   if (!runs_on(isa, device) || problem.x.rows > Layout::kMostRows || w.row_stride_bits % 8 != 0 ||
-      (is_grouped(w) && w.scale.group_cols % kBlock != 0)) {
+      (is_grouped(w) && w.scale.group_cols % kBlock != 0) || has_integer_sums(problem)) {
     return std::nullopt;
   }
   const Layout layout(w, problem.x.rows, isa.lanes);
@@ -87,7 +87,7 @@ std::optional<Schedule> schedule_many_rows(const Isa& isa, const Problem& proble
   constexpr int64_t kMostSlabRows = 512;
   constexpr int64_t kCachedWords = int64_t{1} << 16;
   const Weight& w = problem.w;
-  if (!runs_on(isa, device)) return std::nullopt;
+  if (!runs_on(isa, device) || has_integer_sums(problem)) return std::nullopt;
   // Rounding W to bf16 costs no more accuracy than the output's own rounding, if that is bf16.
   const bool all_bf16 = problem.x.dtype == BITROOF_BF16 && problem.y.dtype == BITROOF_BF16;
   if (isa.pack > 1 && !(all_bf16 && groups_fit_blocks(w))) return std::nullopt;
@@ -123,7 +123,8 @@ std::optional<Schedule> schedule_many_rows(const Isa& isa, const Problem& proble
   return schedule;
 }
 
-double transform_cost_us(const Matrix& x, const Device& /*device*/) {
+double prepare_cost_us(const Preparation& preparation, const Device& /*device*/) {
+  const Matrix& x = preparation.x;
   return static_cast<double>(x.rows) * static_cast<double>(x.cols) / kCyclesPerUs;
 }
 

@@ -18,7 +18,7 @@ std::optional<Schedule> schedule_few_rows(const Isa& isa, const Problem& problem
 std::optional<Schedule> schedule_many_rows(const Isa& isa, const Problem& problem,
                                            const Device& device, int64_t scratch_limit);
 
-double transform_cost_us(const Matrix& x, const Device& device);
+double prepare_cost_us(const Preparation& preparation, const Device& device);
 double dequantize_cost_us(const Weight& w);
 
 // Keeps workers' scratch on separate cache lines, and vectors aligned.

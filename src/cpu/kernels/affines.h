@@ -49,16 +49,19 @@ inline void multiply_by_coarse_grid(const Grid& coarse, int64_t group_cols, cons
   }
 }
 
-// Writes affine_at() of each group, row after row. Leaves `shifts` alone if W has none.
-inline BITROOF_NOINLINE void load_affines(const Weight& w, const GroupRange& range, float* scales,
-                                          float* shifts) {
+// Writes affine_at() of each group, row after row, with the scale times `step`. Leaves `shifts`
+// alone if W has none.
+inline BITROOF_NOINLINE void load_affines(const Weight& w, float step, const GroupRange& range,
+                                          float* scales, float* shifts) {
+  const int64_t count = range.rows * range.groups;
   load_grid(w.scale, range, scales);
   multiply_by_coarse_grid(w.coarse_scale, w.scale.group_cols, range, scales);
-  if (!has_shift(w)) return;
-  load_grid(w.shift, range, shifts);
-  multiply_by_coarse_grid(w.coarse_shift, w.scale.group_cols, range, shifts);
-  if (w.shift_is_zero_point == 0) return;
-  for (int64_t i = 0; i < range.rows * range.groups; ++i) shifts[i] *= -scales[i];
+  if (has_shift(w)) {
+    load_grid(w.shift, range, shifts);
+    multiply_by_coarse_grid(w.coarse_shift, w.scale.group_cols, range, shifts);
+    for (int64_t i = 0; w.shift_is_zero_point != 0 && i < count; ++i) shifts[i] *= -scales[i];
+  }
+  for (int64_t i = 0; step != 1 && i < count; ++i) scales[i] *= step;
 }
 
 }  // namespace bitroof::cpu::BITROOF_ISA

@@ -4,7 +4,7 @@
 #include "cpu/kernels/few_rows.h"
 #include "cpu/kernels/general.h"
 #include "cpu/kernels/many_rows.h"
-#include "cpu/kernels/transform.h"
+#include "cpu/kernels/prepare.h"
 
 namespace bitroof::cpu::BITROOF_ISA {
 
@@ -15,7 +15,7 @@ consteval Isa describe_isa(uint32_t features) {
           .general = general::run,
           .few_rows = few_rows::run,
           .many_rows = many_rows::run<F32Operands>,
-          .transform = transform::run,
+          .prepare = prepare::run,
           .dequantize = dequantize};
 }
 

@@ -32,10 +32,12 @@ inline BITROOF_NOINLINE void load_floats(const void* source, int32_t dtype, int6
     cover_with_vectors(count, [&](int64_t i) { store_f32(out + i, load_f16(halves + i)); });
   } else {
     int64_t i = 0;
-    for (; stride == 1 && dtype == BITROOF_E4M3 && i + kBlock <= count; i += kBlock) {
-      const Block block = decode_e4m3(static_cast<const uint8_t*>(source) + i);
+    const auto* bytes = static_cast<const uint8_t*>(source);
+    const bool is_e4m3 = dtype == BITROOF_E4M3;
+    for (; stride == 1 && (is_e4m3 || dtype == BITROOF_I8) && i + kBlock <= count; i += kBlock) {
+      const Block block = is_e4m3 ? decode_e4m3(bytes + i) : decode_bytes<true>(bytes + i);
       for (int64_t v = 0; v < kBlockVectors; ++v) {
-        store_f32(out + i + v * kLanes, block[v] * splat(256));
+        store_f32(out + i + v * kLanes, block[v] * splat(is_e4m3 ? 256 : 1));
       }
     }
     for (; i < count; ++i) out[i] = load_float(source, dtype, i * stride);
@@ -68,10 +70,14 @@ inline BITROOF_NOINLINE void store_floats(const Matrix& matrix, int64_t row, int
   }
 }
 
-// Adds the bias to `sums`, and writes them to y[m, n .. n + count).
+// Applies x's scale and the bias to `sums`, and writes them to y[m, n .. n + count).
 inline void store_outputs(const Problem& problem, int64_t m, int64_t n, int64_t count,
                           float* sums) {
   constexpr int64_t kPiece = 128;
+  if (is_quantized(problem.x)) {
+    const float scale = load(problem.x_scale, m);
+    for (int64_t i = 0; i < count; ++i) sums[i] *= scale;
+  }
   for (int64_t first = 0; problem.bias.data != nullptr && first < count; first += kPiece) {
     Buffer<kPiece> bias;
     const int64_t size = std::min(kPiece, count - first);

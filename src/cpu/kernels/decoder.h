@@ -96,7 +96,7 @@ class Decoder {
     const int64_t group = patch.k / group_cols;
     held_ = {patch.n, patch.rows, group,
              std::min(ceil_div(k_end, group_cols) - group, kHeldGroups / patch.rows)};
-    load_affines(w_, held_, scales_.data(), shifts_.data());
+    load_affines(w_, table_.step, held_, scales_.data(), shifts_.data());
     const int64_t held = held_.rows * held_.groups;
     if (!has_shift(w_)) std::fill_n(shifts_.data(), held, 0.0F);
     scales_[held] = shifts_[held] = 0;

@@ -185,12 +185,12 @@ inline float center_of_codes(const Problem& problem) {
 }
 
 template <class Masked = MaskedNibbles>
-const Variant& choose_variant(const Weight& w, float center) {
+const Variant& choose_variant(const Weight& w, CodecKind kind, float center) {
   if constexpr (!std::is_void_v<Masked>) {
     if (w.code_type == BITROOF_CODE_UNSIGNED && w.bits == 4 && center == 0) return kVariant<Masked>;
   }
   const Variant* variant = nullptr;
-  with_codec(codec_kind(w),
+  with_codec(kind,
              [&]<class Codec>(std::type_identity<Codec>) { variant = &kVariant<Codec>; });
   return *variant;
 }
@@ -201,8 +201,8 @@ inline Status run(const Problem& problem, const Schedule& schedule, const Device
   const int64_t rows = problem.x.rows;
   const Layout layout(w, rows, kLanes);
   const float center = center_of_codes(problem);
-  const CodeTable table(w, center);
-  const Variant& variant = choose_variant(w, center);
+  const CodeTable table(w, problem.x, center);
+  const Variant& variant = choose_variant(w, table.kind, center);
 
   auto* scratch = static_cast<float*>(context.scratch);
   const auto x_at = [&](int64_t m) { return scratch + m * layout.blocks * kBlock; };
@@ -225,7 +225,7 @@ inline Status run(const Problem& problem, const Schedule& schedule, const Device
     Buffer<Layout::kTileM * Layout::kMostBatchRows> out;
     for (int64_t n = task * schedule.tile_n; n < end; n += layout.batch_rows) {
       const int64_t count = std::min(layout.batch_rows, end - n);
-      load_affines(w, {n, count, 0, groups}, scales, shifts);
+      load_affines(w, table.step, {n, count, 0, groups}, scales, shifts);
       for (int64_t i = 0; center != 0 && i < count * groups; ++i) shifts[i] += center * scales[i];
       for (int64_t i = count * groups; i < round_up(count, Layout::kTileN) * groups; ++i) {
         scales[i] = shifts[i] = 0;

@@ -88,9 +88,6 @@ struct Tile {
   int64_t sums_pitch;
 };
 
-// Such scales wait for the end, so that codes stay exact even in bf16.
-inline bool has_only_row_scales(const Weight& w) { return !is_grouped(w) && !has_shift(w); }
-
 template <class Operands>
 void accumulate(const Weight& w, const CodeTable& table, int64_t tile_k, const Tile& tile) {
   constexpr int64_t kChunk = Layout::kChunkWords * Operands::kPack;
@@ -132,14 +129,14 @@ void accumulate(const Weight& w, const CodeTable& table, int64_t tile_k, const T
   }
 }
 
-inline void store_tile(const Problem& problem, const Tile& tile) {
+inline void store_tile(const Problem& problem, float step, const Tile& tile) {
   constexpr int64_t kPiece = 128;
   const bool scaled = has_only_row_scales(problem.w);
   Buffer<kPiece> scales;
   Buffer<kLanes * kPiece> rows;
   for (int64_t n = 0; n < tile.cols; n += kPiece) {
     const int64_t count = std::min(kPiece, tile.cols - n);
-    if (scaled) load_affines(problem.w, {tile.n + n, count, 0, 1}, scales.data(), nullptr);
+    if (scaled) load_affines(problem.w, step, {tile.n + n, count, 0, 1}, scales.data(), nullptr);
     for (int64_t m = 0; m < tile.rows; m += kLanes) {
       const float* sums = tile.sums + m / kLanes * tile.sums_pitch + n * kLanes;
       for (int64_t i = 0; i < count; i += kLanes) {
@@ -158,7 +155,7 @@ template <class Operands>
 Status run(const Problem& problem, const Schedule& schedule, const Device& device,
            const Context& context) {
   const Weight& w = problem.w;
-  const CodeTable table(w);
+  const CodeTable table(w, problem.x);
   const int64_t slab_rows = schedule.tile_m;
   const int64_t tile_m = Layout::tile_m(slab_rows, kLanes);
   const int64_t tiles_n = ceil_div(w.n, schedule.tile_n);
@@ -187,7 +184,7 @@ Status run(const Problem& problem, const Schedule& schedule, const Device& devic
                       .sums = all_sums + worker * tile_m * schedule.tile_n,
                       .sums_pitch = schedule.tile_n * kLanes};
       accumulate<Operands>(w, table, schedule.tile_k, tile);
-      store_tile(problem, tile);
+      store_tile(problem, table.step, tile);
     });
   }
   return BITROOF_OK;

@@ -10,6 +10,8 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <numbers>
+#include <span>
 #include <type_traits>
 
 #include "cpu/codes.h"
@@ -18,3 +20,4 @@
 #include "cpu/isa.h"
 #include "cpu/schedule.h"
 #include "cpu/tasks.h"
+#include "format/codebook.h"

@@ -1,11 +1,11 @@
-// The input transform: gather, column scale and rotation, a span of one row at a time.
+// The input activation and transform (gather, column scale, rotation), a span of a row at a time.
 #pragma once
 
-#include "cpu/kernels/convert.h"
+#include "cpu/kernels/math.h"
 
 namespace bitroof::cpu::BITROOF_ISA::transform {
 
-inline constexpr int64_t kSpan = 8192;
+inline constexpr int64_t kSpan = 16384;
 inline constexpr int64_t kPiece = 512;
 
 // Butterflies between near neighbours happen in registers, 16 values at a time.
@@ -98,7 +98,7 @@ void rotate(float* values, int64_t count, int64_t block, float gain) {
 
 // By value, so that the compiler knows the stores leave the views alone.
 template <class Element>
-void gather(const Transform steps, const Matrix x, int64_t m, int64_t k, int64_t count,
+void gather_row(const Transform steps, const Matrix x, int64_t m, int64_t k, int64_t count,
             Element* out) {
   const auto* row = reinterpret_cast<const Element*>(address_of(x, m, 0));
   for (int64_t i = 0; i < count; ++i) {
@@ -106,33 +106,54 @@ void gather(const Transform steps, const Matrix x, int64_t m, int64_t k, int64_t
   }
 }
 
-// Columns [k, k + count) of row m before the rotation; count ≤ kPiece.
-inline void load_piece(const Transform& steps, const Matrix& x, int64_t m, int64_t k, int64_t count,
-                       float* out) {
+inline void load_gathered(const Transform& steps, const Matrix& x, int64_t m, int64_t k,
+                          int64_t count, float* out) {
   if (steps.gather.data == nullptr && x.col_stride == 1) {
     load_floats(x, m, k, count, out);
   } else if (x.dtype == BITROOF_F32) {
-    gather(steps, x, m, k, count, out);
+    gather_row(steps, x, m, k, count, out);
   } else {
     std::array<uint16_t, kPiece> halves;
-    gather(steps, x, m, k, count, halves.data());
+    gather_row(steps, x, m, k, count, halves.data());
     load_floats(halves.data(), x.dtype, 1, count, out);
   }
-  if (steps.column_scale.data == nullptr) return;
-  Buffer<kPiece> scales;
-  load_floats(steps.column_scale, k, count, scales.data());
-  for (int64_t i = 0; i < count; ++i) out[i] *= scales[i];
+  std::fill(out + count, out + round_up(count, kBlock), 0.0F);
 }
 
-inline void run_span(const Transform& steps, const Matrix& x, const Matrix& out, int64_t m,
-                     int64_t k) {
-  const int64_t count = std::min(kSpan, x.cols - k);
-  const int64_t block = steps.rotation == BITROOF_ROTATION_NONE ? 1 : steps.block;
+// Columns [k, k + count) of row m before the rotation, padded to whole blocks; count ≤ kPiece.
+inline void load_piece(const Steps& steps, Matrix x, int64_t m, int64_t k, int64_t count,
+                       float* out) {
+  Buffer<kPiece> other;
+  if (steps.input_act == BITROOF_INPUT_ACT_SWIGLU) x.cols /= 2;
+  load_gathered(steps.transform, x, m, k, count, out);
+  if (steps.input_act == BITROOF_INPUT_ACT_SWIGLU) {
+    x.data = address_of(x, 0, x.cols);
+    load_gathered(steps.transform, x, m, k, count, other.data());
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Floats gate = load_f32(out + i);
+      store_f32(out + i, gated(gate, gate) * load_f32(&other[i]));
+    }
+  } else if (steps.input_act == BITROOF_INPUT_ACT_GELU_TANH) {
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Floats v = load_f32(out + i);
+      store_f32(out + i, gated(v, v * mul_add(splat(kGeluCubic) * v, v, splat(kGeluLinear))));
+    }
+  }
+  if (steps.transform.column_scale.data == nullptr) return;
+  load_floats(steps.transform.column_scale, k, count, other.data());
+  for (int64_t i = 0; i < count; ++i) out[i] *= other[i];
+}
+
+// Columns [k, k + count) of transform(input_act(x)) for row m, padded with zeros to whole blocks.
+// k is a multiple of kSpan, and count is kSpan or the rest of the row.
+inline BITROOF_NOINLINE void load_span(const Steps& steps, const Matrix& x, int64_t m, int64_t k, int64_t count,
+                      float* values) {
+  const int32_t rotation = steps.transform.rotation;
+  const int64_t block = rotation == BITROOF_ROTATION_NONE ? 1 : steps.transform.block;
   // A Hadamard block may be several spans. Each then starts from its own signed sum of them all,
   // which repeats some loads but keeps the stack small.
   const int64_t spans = ceil_div(block, kSpan);
   const int64_t own = k / kSpan % spans;
-  Buffer<kSpan> values;
   for (int64_t i = 0; i < count; i += kPiece) {
     const int64_t start = k - own * kSpan + i;
     load_piece(steps, x, m, start, std::min(kPiece, count - i), &values[i]);
@@ -143,27 +164,10 @@ inline void run_span(const Transform& steps, const Matrix& x, const Matrix& out,
       for (int64_t j = 0; j < kPiece; ++j) values[i + j] += sign * piece[j];
     }
   }
-  if (block > 1) {
-    const auto padded = round_up<int64_t>(count, kNear);
-    std::fill(values.begin() + count, values.begin() + padded, 0.0F);
-    const auto gain = static_cast<float>(1 / std::sqrt(static_cast<double>(block)));
-    const auto rotation = steps.rotation == BITROOF_ROTATION_CONVROT ? rotate<true> : rotate<false>;
-    rotation(values.data(), padded, std::min(block, kSpan), gain);
-  }
-  store_floats(out, m, k, count, values.data());
-}
-
-inline void run(const Transform& steps, const Matrix& x, const Matrix& out, int workers,
-                const Context& context) {
-  const int64_t spans = ceil_div(x.cols, kSpan);
-  const int64_t task_rows = ceil_div(kSpan, x.cols);
-  const int64_t tasks = ceil_div(x.rows, task_rows) * spans;
-  run_tasks(context, workers, tasks, [&](int64_t task, int64_t /*worker*/) {
-    const int64_t first = task / spans * task_rows;
-    for (int64_t m = first; m < std::min(x.rows, first + task_rows); ++m) {
-      run_span(steps, x, out, m, task % spans * kSpan);
-    }
-  });
+  if (block == 1) return;
+  const auto gain = static_cast<float>(1 / std::sqrt(static_cast<double>(block)));
+  const auto multiply = rotation == BITROOF_ROTATION_CONVROT ? rotate<true> : rotate<false>;
+  multiply(values, round_up<int64_t>(count, kNear), std::min(block, kSpan), gain);
 }
 
 }  // namespace bitroof::cpu::BITROOF_ISA::transform

@@ -90,6 +90,44 @@ BITROOF_INLINE void store_bf16(uint16_t* out, Floats a) {
       _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
 }
 
+struct Ints {
+  __m256i raw;
+};
+
+BITROOF_INLINE Ints as_ints(Floats a) { return {_mm256_castps_si256(a.raw)}; }
+BITROOF_INLINE Floats as_floats(Ints a) { return {_mm256_castsi256_ps(a.raw)}; }
+BITROOF_INLINE Floats to_floats(Ints a) { return {_mm256_cvtepi32_ps(a.raw)}; }
+BITROOF_INLINE Ints splat_int(int32_t value) { return {_mm256_set1_epi32(value)}; }
+BITROOF_INLINE Ints operator+(Ints a, Ints b) { return {_mm256_add_epi32(a.raw, b.raw)}; }
+BITROOF_INLINE Ints operator-(Ints a, Ints b) { return {_mm256_sub_epi32(a.raw, b.raw)}; }
+BITROOF_INLINE Ints operator&(Ints a, Ints b) { return {_mm256_and_si256(a.raw, b.raw)}; }
+template <int kBits>
+BITROOF_INLINE Ints shift_left(Ints a) { return {_mm256_slli_epi32(a.raw, kBits)}; }
+template <int kBits>
+BITROOF_INLINE Ints shift_right(Ints a) { return {_mm256_srli_epi32(a.raw, kBits)}; }
+BITROOF_INLINE Ints max(Ints a, Ints b) { return {_mm256_max_epi32(a.raw, b.raw)}; }
+BITROOF_INLINE Floats max(Floats a, Floats b) { return {_mm256_max_ps(a.raw, b.raw)}; }
+BITROOF_INLINE Floats min(Floats a, Floats b) { return {_mm256_min_ps(a.raw, b.raw)}; }
+BITROOF_INLINE Floats operator/(Floats a, Floats b) { return {_mm256_div_ps(a.raw, b.raw)}; }
+BITROOF_INLINE Ints greater(Floats a, Floats b) {
+  return {_mm256_castps_si256(_mm256_cmp_ps(a.raw, b.raw, _CMP_GT_OQ))};
+}
+BITROOF_INLINE Floats permute(Floats table, Ints index) {
+  return {_mm256_permutevar8x32_ps(table.raw, index.raw)};
+}
+BITROOF_INLINE Floats gather(const float* table, Ints index) {
+  return {_mm256_i32gather_ps(table, index.raw, sizeof(float))};
+}
+
+BITROOF_INLINE void store_low_bytes(uint8_t* out, const Block& block) {
+  const Ints low = splat_int(0xFF);
+  const __m256i quads = _mm256_packus_epi16(
+      _mm256_packus_epi32((as_ints(block[0]) & low).raw, (as_ints(block[1]) & low).raw),
+      _mm256_packus_epi32((as_ints(block[2]) & low).raw, (as_ints(block[3]) & low).raw));
+  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(out), _mm256_permutevar8x32_epi32(quads, order));
+}
+
 template <bool kSigned>
 BITROOF_INLINE Floats widen_bytes(const uint8_t* codes) {
   const __m128i bytes = load_8_bytes(codes);

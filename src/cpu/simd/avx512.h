@@ -77,6 +77,41 @@ BITROOF_INLINE void store_bf16(uint16_t* out, Floats a) {
                       _mm512_cvtepi32_epi16(_mm512_srli_epi32(rounded, 16)));
 }
 
+struct Ints {
+  __m512i raw;
+};
+
+BITROOF_INLINE Ints as_ints(Floats a) { return {_mm512_castps_si512(a.raw)}; }
+BITROOF_INLINE Floats as_floats(Ints a) { return {_mm512_castsi512_ps(a.raw)}; }
+BITROOF_INLINE Floats to_floats(Ints a) { return {_mm512_cvtepi32_ps(a.raw)}; }
+BITROOF_INLINE Ints splat_int(int32_t value) { return {_mm512_set1_epi32(value)}; }
+BITROOF_INLINE Ints operator+(Ints a, Ints b) { return {_mm512_add_epi32(a.raw, b.raw)}; }
+BITROOF_INLINE Ints operator-(Ints a, Ints b) { return {_mm512_sub_epi32(a.raw, b.raw)}; }
+BITROOF_INLINE Ints operator&(Ints a, Ints b) { return {_mm512_and_si512(a.raw, b.raw)}; }
+template <int kBits>
+BITROOF_INLINE Ints shift_left(Ints a) { return {_mm512_slli_epi32(a.raw, kBits)}; }
+template <int kBits>
+BITROOF_INLINE Ints shift_right(Ints a) { return {_mm512_srli_epi32(a.raw, kBits)}; }
+BITROOF_INLINE Ints max(Ints a, Ints b) { return {_mm512_max_epi32(a.raw, b.raw)}; }
+BITROOF_INLINE Floats max(Floats a, Floats b) { return {_mm512_max_ps(a.raw, b.raw)}; }
+BITROOF_INLINE Floats min(Floats a, Floats b) { return {_mm512_min_ps(a.raw, b.raw)}; }
+BITROOF_INLINE Floats operator/(Floats a, Floats b) { return {_mm512_div_ps(a.raw, b.raw)}; }
+BITROOF_INLINE Ints greater(Floats a, Floats b) {
+  return {_mm512_movm_epi32(_mm512_cmp_ps_mask(a.raw, b.raw, _CMP_GT_OQ))};
+}
+BITROOF_INLINE Floats permute(Floats table, Ints index) {
+  return {_mm512_permutexvar_ps(index.raw, table.raw)};
+}
+BITROOF_INLINE Floats gather(const float* table, Ints index) {
+  return {_mm512_i32gather_ps(index.raw, table, sizeof(float))};
+}
+
+BITROOF_INLINE void store_low_bytes(uint8_t* out, const Block& block) {
+  auto* halves = reinterpret_cast<__m128i*>(out);
+  _mm_storeu_si128(halves, _mm512_cvtepi32_epi8(as_ints(block[0]).raw));
+  _mm_storeu_si128(halves + 1, _mm512_cvtepi32_epi8(as_ints(block[1]).raw));
+}
+
 template <bool kSigned>
 BITROOF_INLINE Floats widen_bytes(const uint8_t* codes) {
   const __m128i bytes = load_16_bytes(codes);

@@ -64,6 +64,48 @@ BITROOF_INLINE void store_bf16(uint16_t* out, Floats a) {
   vst1_u16(out, vshrn_n_u32(vbslq_u32(is_number, rounded, vdupq_n_u32(kFloatNan)), 16));
 }
 
+struct Ints {
+  int32x4_t raw;
+};
+
+BITROOF_INLINE Ints as_ints(Floats a) { return {vreinterpretq_s32_f32(a.raw)}; }
+BITROOF_INLINE Floats as_floats(Ints a) { return {vreinterpretq_f32_s32(a.raw)}; }
+BITROOF_INLINE Floats to_floats(Ints a) { return {vcvtq_f32_s32(a.raw)}; }
+BITROOF_INLINE Ints splat_int(int32_t value) { return {vdupq_n_s32(value)}; }
+BITROOF_INLINE uint32x4_t as_words(Ints a) { return vreinterpretq_u32_s32(a.raw); }
+BITROOF_INLINE Ints from_words(uint32x4_t words) { return {vreinterpretq_s32_u32(words)}; }
+BITROOF_INLINE Ints operator+(Ints a, Ints b) { return from_words(vaddq_u32(as_words(a), as_words(b))); }
+BITROOF_INLINE Ints operator-(Ints a, Ints b) { return from_words(vsubq_u32(as_words(a), as_words(b))); }
+BITROOF_INLINE Ints operator&(Ints a, Ints b) { return {vandq_s32(a.raw, b.raw)}; }
+template <int kBits>
+BITROOF_INLINE Ints shift_left(Ints a) { return {vshlq_n_s32(a.raw, kBits)}; }
+template <int kBits>
+BITROOF_INLINE Ints shift_right(Ints a) { return from_words(vshrq_n_u32(as_words(a), kBits)); }
+BITROOF_INLINE Ints max(Ints a, Ints b) { return {vmaxq_s32(a.raw, b.raw)}; }
+BITROOF_INLINE Floats max(Floats a, Floats b) { return {vmaxq_f32(a.raw, b.raw)}; }
+BITROOF_INLINE Floats min(Floats a, Floats b) { return {vminq_f32(a.raw, b.raw)}; }
+BITROOF_INLINE Floats operator/(Floats a, Floats b) { return {vdivq_f32(a.raw, b.raw)}; }
+BITROOF_INLINE Ints greater(Floats a, Floats b) { return from_words(vcgtq_f32(a.raw, b.raw)); }
+
+BITROOF_INLINE Floats permute(Floats table, Ints index) {
+  const uint32x4_t bytes = vmlaq_n_u32(vdupq_n_u32(0x03020100), as_words(index), 0x04040404);
+  return {vreinterpretq_f32_u8(
+      vqtbl1q_u8(vreinterpretq_u8_f32(table.raw), vreinterpretq_u8_u32(bytes)))};
+}
+BITROOF_INLINE Floats gather(const float* table, Ints index) {
+  const auto at = std::bit_cast<std::array<int32_t, kLanes>>(index);
+  return std::bit_cast<Floats>(std::array{table[at[0]], table[at[1]], table[at[2]], table[at[3]]});
+}
+
+BITROOF_INLINE void store_low_bytes(uint8_t* out, const Block& block) {
+  BITROOF_UNROLL
+  for (int64_t i = 0; i < kBlock / 8; ++i) {
+    const uint16x8_t halves = vuzp1q_u16(vreinterpretq_u16_f32(block[2 * i].raw),
+                                         vreinterpretq_u16_f32(block[2 * i + 1].raw));
+    vst1_u8(out + 8 * i, vmovn_u16(halves));
+  }
+}
+
 // A block, from a function that gives its i-th eight codes as 16-bit integers or as f16.
 template <bool kFromF16, class Eight>
 BITROOF_INLINE Block widen(const Eight& eight) {

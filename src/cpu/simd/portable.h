@@ -66,6 +66,79 @@ BITROOF_INLINE void store_bf16(uint16_t* out, Floats a) {
   for (int i = 0; i < kLanes; ++i) out[i] = float_to_bf16(a.lanes[i]);
 }
 
+// The rest works on the bits of floats too. Ints has a wrapping 32-bit integer in each lane.
+struct Ints {
+  std::array<int32_t, kLanes> lanes;
+};
+
+template <class Lane>
+BITROOF_INLINE Ints ints_from(const Lane& lane) {
+  Ints a;
+  BITROOF_UNROLL
+  for (int i = 0; i < kLanes; ++i) a.lanes[i] = static_cast<int32_t>(lane(i));
+  return a;
+}
+
+BITROOF_INLINE Ints as_ints(Floats a) { return std::bit_cast<Ints>(a); }
+BITROOF_INLINE Floats as_floats(Ints a) { return std::bit_cast<Floats>(a); }
+BITROOF_INLINE Floats to_floats(Ints a) {
+  return from_lanes([&](int i) { return static_cast<float>(a.lanes[i]); });
+}
+BITROOF_INLINE Ints splat_int(int32_t value) { return {{value, value, value, value}}; }
+
+BITROOF_INLINE Ints operator+(Ints a, Ints b) {
+  return ints_from([&](int i) { return int64_t{a.lanes[i]} + b.lanes[i]; });
+}
+BITROOF_INLINE Ints operator-(Ints a, Ints b) {
+  return ints_from([&](int i) { return int64_t{a.lanes[i]} - b.lanes[i]; });
+}
+BITROOF_INLINE Ints operator&(Ints a, Ints b) {
+  return ints_from([&](int i) { return a.lanes[i] & b.lanes[i]; });
+}
+template <int kBits>
+BITROOF_INLINE Ints shift_left(Ints a) {
+  return ints_from([&](int i) { return static_cast<uint32_t>(a.lanes[i]) << kBits; });
+}
+// Zeros come in.
+template <int kBits>
+BITROOF_INLINE Ints shift_right(Ints a) {
+  return ints_from([&](int i) { return static_cast<uint32_t>(a.lanes[i]) >> kBits; });
+}
+BITROOF_INLINE Ints max(Ints a, Ints b) {
+  return ints_from([&](int i) { return std::max(a.lanes[i], b.lanes[i]); });
+}
+
+// With a NaN, either operand may come back.
+BITROOF_INLINE Floats max(Floats a, Floats b) {
+  return from_lanes([&](int i) { return a.lanes[i] > b.lanes[i] ? a.lanes[i] : b.lanes[i]; });
+}
+BITROOF_INLINE Floats min(Floats a, Floats b) {
+  return from_lanes([&](int i) { return a.lanes[i] < b.lanes[i] ? a.lanes[i] : b.lanes[i]; });
+}
+BITROOF_INLINE Floats operator/(Floats a, Floats b) {
+  return from_lanes([&](int i) { return a.lanes[i] / b.lanes[i]; });
+}
+
+// -1 where a > b, else 0.
+BITROOF_INLINE Ints greater(Floats a, Floats b) {
+  return ints_from([&](int i) { return a.lanes[i] > b.lanes[i] ? -1 : 0; });
+}
+
+// Lane i takes table[index[i]]. For permute(), each index is below kLanes.
+BITROOF_INLINE Floats permute(Floats table, Ints index) {
+  return from_lanes([&](int i) { return table.lanes[index.lanes[i]]; });
+}
+BITROOF_INLINE Floats gather(const float* table, Ints index) {
+  return from_lanes([&](int i) { return table[index.lanes[i]]; });
+}
+
+// Writes the low byte of each lane of a block.
+BITROOF_INLINE void store_low_bytes(uint8_t* out, const Block& block) {
+  for (int i = 0; i < kBlock; ++i) {
+    out[i] = static_cast<uint8_t>(as_ints(block[i / kLanes]).lanes[i % kLanes]);
+  }
+}
+
 // Inlining this much scalar code into every kernel would double the time to compile them.
 template <class Slot>
 BITROOF_NOINLINE Block from_slots(Slot slot) {
