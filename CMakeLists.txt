@@ -16,7 +16,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall;-Wextra;-Wshadow>")
+add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>")
 
 include(cmake/DetectCuda.cmake)
 
@@ -24,8 +24,12 @@ include(cmake/DetectCuda.cmake)
 add_library(bitroof_core OBJECT
   src/api/api.cpp
   src/api/checks.cpp
+  src/api/activation_checks.cpp
+  src/api/weight_checks.cpp
+  src/format/codebook.cpp
   src/format/status.cpp
   src/plan/planner.cpp
+  src/plan/staging.cpp
   src/plan/table.cpp)
 target_include_directories(bitroof_core PUBLIC include src)
 target_compile_definitions(bitroof_core PRIVATE BITROOF_BUILDING)

@@ -5,7 +5,8 @@
  * several threads at once.
  *
  * Descriptors passed by pointer begin with their own size, so that later versions can append
- * fields. Zero-initialize them and set `size`: zero always means "absent" or "the default".
+ * fields: those that a shorter descriptor lacks count as zero. Zero-initialize them and set `size`:
+ * zero always means "absent" or "the default".
  */
 #ifndef BITROOF_H
 #define BITROOF_H
@@ -25,6 +26,7 @@
 extern "C" {
 #endif
 
+/* Changes only when a program built for an earlier version would break. */
 #define BITROOF_ABI_VERSION 1
 
 /* Limits, all above what real layers need. */
@@ -116,7 +118,7 @@ typedef struct bitroof_weight {
   int64_t row_stride_bits; /* 0: k · bits */
   int32_t bits;            /* 1 to 8; 8 for FP8 */
   int32_t code_type;       /* bitroof_code_type */
-  bitroof_vector table;    /* 2^bits finite values, for BITROOF_CODE_TABLE */
+  bitroof_vector table;    /* 2^bits finite floats or I8, for BITROOF_CODE_TABLE */
   bitroof_grid scale;
   bitroof_grid shift; /* optional; has the same groups as `scale` */
   int32_t shift_is_zero_point;
@@ -124,6 +126,34 @@ typedef struct bitroof_weight {
   bitroof_grid coarse_scale, coarse_shift;
   bitroof_transform transform;
 } bitroof_weight;
+
+/* What happens to x first, in f32. */
+typedef enum bitroof_input_act {
+  BITROOF_INPUT_ACT_NONE = 0,
+  BITROOF_INPUT_ACT_GELU_TANH = 1,
+  BITROOF_INPUT_ACT_SWIGLU = 2 /* x has 2K columns, gate and then up; gives silu(gate) · up */
+} bitroof_input_act;
+
+/* How each row v = transform(input_act(x)), still in f32, enters the product. A quantized row is
+ * 8-bit codes a and a scale s; s is NaN if v is not finite.
+ *   INT8    s = max(max|v| / 127, 1e-30), a = v / s, rounded to nearest even.
+ *   FP8     s = max(max|v| / 448, 1e-30), a = v / s, rounded to e4m3. For FP8 weights.
+ *   ORBITb  Each v / (‖v‖ + 1e-10) becomes the nearest centroid of bitroof_codebook(K, b). a is its
+ *           int8 surrogate, and s is ‖v‖ times the surrogates' scale. For table weights.
+ * With integer codes, a weight's table counts as rounded to multiples of max|table| / 127, unless
+ * its dtype is I8. */
+typedef enum bitroof_activations {
+  BITROOF_ACTIVATIONS_FLOAT = 0, /* v is rounded to x's dtype */
+  BITROOF_ACTIVATIONS_INT8 = 1,
+  BITROOF_ACTIVATIONS_ORBIT2 = 2,
+  BITROOF_ACTIVATIONS_ORBIT3 = 3,
+  BITROOF_ACTIVATIONS_ORBIT4 = 4,
+  BITROOF_ACTIVATIONS_ORBIT5 = 5,
+  BITROOF_ACTIVATIONS_ORBIT6 = 6,
+  BITROOF_ACTIVATIONS_ORBIT7 = 7,
+  BITROOF_ACTIVATIONS_ORBIT8 = 8,
+  BITROOF_ACTIVATIONS_FP8 = 9
+} bitroof_activations;
 
 typedef enum bitroof_backend { BITROOF_CPU = 0, BITROOF_CUDA = 1 } bitroof_backend;
 
@@ -144,8 +174,9 @@ typedef struct bitroof_context {
   int32_t threads;                   /* how many threads parallel_for has */
   void* scratch;                     /* any alignment; in use until the call's work has run */
   int64_t scratch_bytes;
-  const char*
-      kernel; /* for tests and benchmarks: use this kernel or fail; NULL lets the planner choose */
+  /* For tests and benchmarks. */
+  const char* kernel; /* use this kernel or fail; NULL lets the planner choose */
+  int32_t plan_as;    /* CUDA: keep to the kernels and limits of this architecture, such as 86 */
 } bitroof_context;
 
 typedef struct bitroof_linear_args {
@@ -153,7 +184,26 @@ typedef struct bitroof_linear_args {
   bitroof_matrix x;    /* M × K; F32, F16 or BF16 */
   bitroof_matrix y;    /* M × N; F32, F16 or BF16; overlaps no other argument, nor itself */
   bitroof_vector bias; /* optional; N values of F32, F16 or BF16 */
+  int32_t input_act;   /* bitroof_input_act */
+  int32_t activations; /* bitroof_activations */
+  /* Optional; F32 [M]. If given, x and x_scale are the results of bitroof_quantize_activations with
+   * this weight's transform: x is I8 or E4M3, and input_act and activations stay zero. */
+  bitroof_vector x_scale;
 } bitroof_linear_args;
+
+typedef struct bitroof_quantize_args {
+  size_t size;
+  bitroof_matrix x;     /* M × K; F32, F16 or BF16 */
+  bitroof_matrix codes; /* M × K; E4M3 for FP8, else I8; overlaps no other argument, nor itself */
+  bitroof_vector scale; /* F32 [M] */
+  int32_t input_act;    /* bitroof_input_act */
+  int32_t activations;  /* bitroof_activations, but not FLOAT */
+  /* Optional, for ORBITb: the caller's own codebook. With u = v / (‖v‖ + epsilon), a is
+   * levels[the number of boundaries below u], and s is ‖v‖. */
+  bitroof_vector boundaries; /* F32 [2^b - 1], ascending */
+  bitroof_vector levels;     /* I8 [2^b] */
+  float epsilon;
+} bitroof_quantize_args;
 
 typedef struct bitroof_plan {
   size_t size;
@@ -184,8 +234,8 @@ BITROOF_API bitroof_status bitroof_plan_linear(const bitroof_context* context,
                                                const bitroof_linear_args* args,
                                                int64_t scratch_limit, bitroof_plan* plan);
 
-/* y = transform(x) · Wᵀ + bias, by the fastest kernel that the context's scratch allows. Only a
- * transform needs scratch at all: room for one row of x, or more for speed. */
+/* y = transform(input_act(x)) · Wᵀ + bias, by the fastest kernel that the context's scratch allows.
+ * Scratch is needed only to change or quantize x: room for one row, or more for speed. */
 BITROOF_API bitroof_status bitroof_linear(const bitroof_context* context,
                                           const bitroof_weight* weight,
                                           const bitroof_linear_args* args);
@@ -200,6 +250,15 @@ BITROOF_API bitroof_status bitroof_apply_transform(const bitroof_context* contex
                                                    const bitroof_transform* transform,
                                                    const bitroof_matrix* x,
                                                    const bitroof_matrix* out);
+
+/* Quantizes each row of transform(input_act(x)) once, for all the weights with that transform. */
+BITROOF_API bitroof_status bitroof_quantize_activations(const bitroof_context* context,
+                                                        const bitroof_transform* transform,
+                                                        const bitroof_quantize_args* args);
+
+/* Writes to host memory the 2^bits ascending centroids that best quantize one coordinate of a
+ * random unit vector of k elements: OrbitQuant's codebook, version 2. */
+BITROOF_API bitroof_status bitroof_codebook(int64_t k, int32_t bits, double* centroids);
 
 #ifdef __cplusplus
 }

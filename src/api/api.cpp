@@ -3,6 +3,7 @@
 
 #include "api/checks.h"
 #include "bitroof.h"
+#include "format/codebook.h"
 #include "plan/planner.h"
 #include "plan/table.h"
 
@@ -12,19 +13,27 @@ namespace {
 struct Target {
   const Backend* backend = nullptr;
   Device device;
+  Context context{};
 };
 
 Status find_target(const bitroof_context* context, Target& target) {
-  BITROOF_TRY(check_context(context));
+  BITROOF_TRY(check_context(context, target.context));
   target.backend = find_backend(static_cast<bitroof_backend>(context->backend));
   if (target.backend == nullptr) {
     return fail(BITROOF_UNSUPPORTED,
                 "context.backend is CUDA, but bitroof was built without nvcc, for the CPU only");
   }
-  return target.backend->describe(*context, target.device);
+  return target.backend->describe(target.context, target.device);
 }
 
 bool has_no_output(const Matrix& out) { return out.rows == 0 || out.cols == 0; }
+
+Status prepare(const bitroof_context* context, const Preparation& preparation) {
+  Target target;
+  BITROOF_TRY(find_target(context, target));
+  if (has_no_output(preparation.out)) return BITROOF_OK;
+  return target.backend->prepare(preparation, target.device, target.context);
+}
 
 }  // namespace
 }  // namespace bitroof
@@ -52,7 +61,7 @@ bitroof_status bitroof_plan_linear(const bitroof_context* context, const bitroof
                                    bitroof_plan* plan) {
   Problem problem;
   Target target;
-  BITROOF_TRY(check_descriptor("plan", plan, sizeof(*plan)));
+  BITROOF_TRY(check_descriptor("plan", plan, sizeof(*plan), sizeof(*plan)));
   BITROOF_TRY(check_linear(weight, args, problem));
   if (scratch_limit < 0) {
     return fail(BITROOF_INVALID_ARGUMENT, "scratch_limit must not be negative, got %" PRId64,
@@ -81,7 +90,7 @@ bitroof_status bitroof_linear(const bitroof_context* context, const bitroof_weig
   Plan plan;
   BITROOF_TRY(make_plan(*target.backend, target.device, problem, context->scratch_bytes,
                         context->kernel, plan));
-  return run_plan(*target.backend, target.device, problem, plan, *context);
+  return run_plan(*target.backend, target.device, problem, plan, target.context);
 }
 
 bitroof_status bitroof_dequantize(const bitroof_context* context, const bitroof_weight* weight,
@@ -94,13 +103,12 @@ bitroof_status bitroof_dequantize(const bitroof_context* context, const bitroof_
   BITROOF_TRY(check_has_data("out", *out));
   BITROOF_TRY(find_target(context, target));
   if (has_no_output(*out)) return BITROOF_OK;
-  return target.backend->dequantize(checked, *out, target.device, *context);
+  return target.backend->dequantize(checked, *out, target.device, target.context);
 }
 
 bitroof_status bitroof_apply_transform(const bitroof_context* context,
                                        const bitroof_transform* transform, const bitroof_matrix* x,
                                        const bitroof_matrix* out) {
-  Target target;
   if (transform == nullptr || x == nullptr || out == nullptr) {
     return fail(BITROOF_INVALID_ARGUMENT, "transform, x and out must not be NULL");
   }
@@ -109,7 +117,22 @@ bitroof_status bitroof_apply_transform(const bitroof_context* context,
   BITROOF_TRY(check_output("out", *out, x->rows, x->cols));
   BITROOF_TRY(check_has_data("out", *out));
   BITROOF_TRY(check_disjoint("out", *out, "x", *x));
-  BITROOF_TRY(find_target(context, target));
-  if (has_no_output(*out)) return BITROOF_OK;
-  return target.backend->transform(*transform, *x, *out, target.device, *context);
+  return prepare(context, {{.transform = *transform}, *x, *out, {}});
+}
+
+bitroof_status bitroof_quantize_activations(const bitroof_context* context,
+                                            const bitroof_transform* transform,
+                                            const bitroof_quantize_args* args) {
+  Preparation preparation;
+  BITROOF_TRY(check_quantize(transform, args, preparation));
+  return prepare(context, preparation);
+}
+
+bitroof_status bitroof_codebook(int64_t k, int32_t bits, double* centroids) {
+  REQUIRE(k >= 1 && k <= BITROOF_MAX_FEATURES, "k must be 1 to %" PRId64 ", got %" PRId64,
+          BITROOF_MAX_FEATURES, k);
+  REQUIRE(bits >= 1 && bits <= 8, "bits must be 1 to 8, got %d", bits);
+  REQUIRE(centroids != nullptr, "centroids must not be NULL");
+  solve_centroids(k, {centroids, size_t{1} << bits});
+  return BITROOF_OK;
 }

@@ -27,11 +27,16 @@ const Isa& widest_isa([[maybe_unused]] const Device& device) {
   return kPortableIsa;
 }
 
-Status transform(const Transform& steps, const Matrix& x, const Matrix& out, const Device& device,
-                 const Context& context) {
-  const int workers = workers_for(transform_cost_us(x, device), device);
-  widest_isa(device).transform(steps, x, out, workers, context);
+Status prepare(const Preparation& p, const Device& device, const Context& context) {
+  if (p.steps.input_act != BITROOF_INPUT_ACT_NONE || is_quantized(p.out))
+    return fail(BITROOF_UNSUPPORTED, "the CPU backend only transforms x");
+  const int workers = workers_for(transform_cost_us(p.x, device), device);
+  widest_isa(device).transform(p.steps.transform, p.x, p.out, workers, context);
   return BITROOF_OK;
+}
+
+double prepare_cost_us(const Preparation& p, const Device& device) {
+  return transform_cost_us(p.x, device);
 }
 
 Status dequantize(const Weight& w, const Matrix& out, const Device& device,
@@ -72,7 +77,7 @@ constexpr std::array kKernels{
 }  // namespace
 
 const Backend& backend() {
-  static constexpr Backend kBackend{kKernels, describe, transform, transform_cost_us, dequantize};
+  static constexpr Backend kBackend{kKernels, describe, prepare, prepare_cost_us, dequantize};
   return kBackend;
 }
 

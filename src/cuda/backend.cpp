@@ -15,8 +15,8 @@ const Backend& backend() {
 #endif
       Kernel{"cuda_general", schedule_general, run_general},
   };
-  static constexpr Backend kBackend{kKernels,          describe,   transform,
-                                    transform_cost_us, dequantize, align_codes};
+  static constexpr Backend kBackend{kKernels,        describe,   prepare,
+                                    prepare_cost_us, dequantize, align_codes};
   return kBackend;
 }
 

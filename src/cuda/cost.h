@@ -92,10 +92,6 @@ inline Load load_of(const Device& device, int64_t clusters, int split, int share
   return {full_waves > 0 ? resident : last, full_waves * resident + last};
 }
 
-inline void keep_cheaper(std::optional<Schedule>& best, const Schedule& candidate) {
-  if (!best || candidate.cost_us < best->cost_us) best = candidate;
-}
-
 // A search takes longer than a small layer does, and models repeat a few shapes without end.
 template <std::optional<Schedule> (*kSearch)(const Shape&, const Device&)>
 std::optional<Schedule> remembered(const Shape& shape, const Device& device) {

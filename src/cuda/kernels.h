@@ -27,9 +27,8 @@ Status run_wgmma(const Problem&, const Schedule&, const Device&, const Context&)
 // y = bias + the sum of `count` contiguous M × N matrices, of under 2^31 elements in all.
 Status add_parts(const Problem&, const float* parts, int count, const Device&, const Context&);
 
-Status transform(const Transform&, const Matrix& x, const Matrix& out, const Device&,
-                 const Context&);
-double transform_cost_us(const Matrix& x, const Device&);
+Status prepare(const Preparation&, const Device&, const Context&);
+double prepare_cost_us(const Preparation&, const Device&);
 
 Status align_codes(const Weight&, void* out, int64_t row_stride_bits, const Device&,
                    const Context&);

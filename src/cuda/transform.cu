@@ -134,14 +134,19 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 }  // namespace
 
-double transform_cost_us(const Matrix& x, const Device& device) {
+double prepare_cost_us(const Preparation& p, const Device& device) {
+  const Matrix& x = p.x;
   const double bytes =
       static_cast<double>(x.rows) * static_cast<double>(x.cols) * dtype_bytes(x.dtype);
   return 2 + 2 * bytes / device.bytes_per_us;
 }
 
-Status transform(const Transform& t, const Matrix& x, const Matrix& out, const Device& device,
-                 const Context& context) {
+Status prepare(const Preparation& p, const Device& device, const Context& context) {
+  if (p.steps.input_act != BITROOF_INPUT_ACT_NONE || is_quantized(p.out))
+    return fail(BITROOF_UNSUPPORTED, "the CUDA backend only transforms x");
+  const Transform& t = p.steps.transform;
+  const Matrix& x = p.x;
+  const Matrix& out = p.out;
   const int64_t block = t.rotation == BITROOF_ROTATION_NONE ? 1 : t.block;
   const auto threads =
       static_cast<int>(std::clamp<int64_t>(block / kRunLength, kMinThreads, kMaxThreads));

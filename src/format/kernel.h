@@ -4,9 +4,10 @@
 #include <array>
 #include <optional>
 #include <span>
+#include <type_traits>
 
+#include "format/activations.h"
 #include "format/status.h"
-#include "format/weight.h"
 
 namespace bitroof {
 
@@ -15,13 +16,17 @@ inline constexpr int64_t kScratchAlignment = 256;
 
 using Context = bitroof_context;
 
-// y = x · Wᵀ + bias with M, N and K at least 1. Kernels ignore w.transform: the planner has applied
-// it to x.
+// y = x · Wᵀ + bias with M, N and K at least 1. If x is_quantized, y = x_scale · (x · Wᵀ) + bias,
+// with code_level for each code. Kernels ignore w.transform, input_act and activations: the planner
+// has applied them to x.
 struct Problem {
   Weight w;
   Matrix x;
   Matrix y;
   Vector bias;
+  Vector x_scale;
+  int32_t input_act;
+  int32_t activations;
 };
 
 // All that a choice of kernel may depend on, so that planning can be tested without the hardware.
@@ -61,6 +66,12 @@ struct Schedule {
   int resident = 0;  // blocks on each processor
 };
 
+template <class Choice>
+void keep_cheaper(std::optional<Choice>& best,
+                  const std::type_identity_t<std::optional<Choice>>& candidate) {
+  if (candidate && (!best || candidate->cost_us < best->cost_us)) best = candidate;
+}
+
 struct Kernel {
   const char* name;
   // Pure: reads shapes, types and the alignment of pointers, and no data. Returns nothing if the
@@ -74,9 +85,9 @@ struct Kernel {
 struct Backend {
   std::span<const Kernel> kernels;
   Status (*describe)(const Context&, Device&);
-  Status (*transform)(const Transform&, const Matrix& x, const Matrix& out, const Device&,
-                      const Context&);
-  double (*transform_cost_us)(const Matrix& x, const Device&);
+  // For M and K of at least 1. Needs no scratch.
+  Status (*prepare)(const Preparation&, const Device&, const Context&);
+  double (*prepare_cost_us)(const Preparation&, const Device&);
   Status (*dequantize)(const Weight&, const Matrix& out, const Device&, const Context&);
   // Copies the codes to rows `row_stride_bits` apart. Null if no kernel needs aligned rows.
   Status (*align_codes)(const Weight&, void* out, int64_t row_stride_bits, const Device&,

@@ -1,9 +1,10 @@
 #include "plan/planner.h"
 
 #include <algorithm>
-#include <bit>
 #include <cinttypes>
 #include <cstring>
+
+#include "plan/staging.h"
 
 namespace bitroof {
 namespace {
@@ -12,19 +13,6 @@ namespace {
 constexpr int64_t kAlignmentSlack = kScratchAlignment;
 
 constexpr int64_t kRowAlignment = 16;
-
-int64_t staged_row_bytes(const Matrix& x) {
-  return round_up(x.cols * dtype_bytes(x.dtype), kScratchAlignment);
-}
-
-// The problem for rows [first, first + rows) of x, once they stand at `scratch`.
-Problem staged_problem(Problem problem, int64_t first, int64_t rows, void* scratch) {
-  Matrix& x = problem.x;
-  x = {scratch, x.dtype, rows, x.cols, staged_row_bytes(x) / dtype_bytes(x.dtype), 1};
-  if (first > 0) problem.y.data = address_of(problem.y, first, 0);
-  problem.y.rows = rows;
-  return problem;
-}
 
 // The problem once its codes stand at `scratch`, in aligned rows.
 Problem with_aligned_codes(Problem problem, const void* scratch) {
@@ -35,47 +23,13 @@ Problem with_aligned_codes(Problem problem, const void* scratch) {
   return problem;
 }
 
-void keep_cheaper(std::optional<Plan>& best, const std::optional<Plan>& candidate) {
-  if (candidate && (!best || candidate->cost_us < best->cost_us)) best = candidate;
-}
-
-std::optional<Plan> plan_in_place(const Kernel& kernel, const Device& device,
-                                  const Problem& problem, int64_t limit) {
-  const auto schedule = kernel.schedule(problem, device, limit);
-  if (!schedule) return std::nullopt;
-  return Plan{&kernel, *schedule, 0, 0, schedule->scratch_bytes, schedule->cost_us};
-}
-
-// The cheapest of x whole and x in slabs of a power of two. These candidates do not depend on the
-// limit, so the plan's own scratch, given as the limit, leads to the same plan.
-std::optional<Plan> plan_staged(const Backend& backend, const Kernel& kernel, const Device& device,
-                                const Problem& problem, int64_t limit) {
-  constexpr double kSlabUs = 1;  // so that, all else being equal, slabs are few
-  const int64_t row_bytes = staged_row_bytes(problem.x);
-  const int64_t all = problem.x.rows;
-  std::optional<Plan> best;
-  for (int64_t rows = all; rows > 0;
-       rows = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(rows - 1)))) {
-    if (rows > limit / row_bytes) continue;
-    const Problem slab = staged_problem(problem, 0, rows, nullptr);
-    auto plan = plan_in_place(kernel, device, slab, limit - rows * row_bytes);
-    if (!plan) continue;
-    plan->staged_rows = rows;
-    plan->scratch_bytes += rows * row_bytes;
-    plan->cost_us = (plan->cost_us + backend.transform_cost_us(slab.x, device) + kSlabUs) *
-                    static_cast<double>(ceil_div(all, rows));
-    keep_cheaper(best, plan);
-    if (plan->schedule.scratch_bytes == 0) break;  // shorter slabs would only leave it more
-  }
-  return best;
-}
-
 std::optional<Plan> plan_best_kernel(const Backend& backend, const Device& device,
                                      const Problem& problem, int64_t limit,
                                      const char* only_kernel) {
-  const bool must_stage = !is_identity(problem.w.transform);
+  const bool must_stage = needs_preparation(problem);
   const bool staging_may_help =
-      !has_aligned_rows(problem.x, kRowAlignment) || has_overlapping_rows(problem.x);
+      !is_quantized(problem.x) &&
+      (!has_aligned_rows(problem.x, kRowAlignment) || has_overlapping_rows(problem.x));
   std::optional<Plan> best;
   for (const Kernel& kernel : backend.kernels) {
     if (only_kernel != nullptr && std::strcmp(only_kernel, kernel.name) != 0) continue;
@@ -106,27 +60,9 @@ std::optional<Plan> plan_aligned_codes(const Backend& backend, const Device& dev
   return plan;
 }
 
-// `scratch` is aligned, and holds the staged rows and then the kernel's own.
-Status run_kernel(const Backend& backend, const Device& device, const Problem& problem,
-                  const Plan& plan, Context context, char* scratch) {
-  context.scratch_bytes = plan.schedule.scratch_bytes;
-  context.scratch = scratch;
-  if (plan.staged_rows == 0) return plan.kernel->run(problem, plan.schedule, device, context);
-
-  context.scratch = scratch + plan.staged_rows * staged_row_bytes(problem.x);
-  for (int64_t first = 0; first < problem.x.rows; first += plan.staged_rows) {
-    const int64_t rows = std::min(plan.staged_rows, problem.x.rows - first);
-    const Problem slab = staged_problem(problem, first, rows, scratch);
-    BITROOF_TRY(backend.transform(problem.w.transform, row_slice(problem.x, first, rows), slab.x,
-                                  device, context));
-    BITROOF_TRY(plan.kernel->run(slab, plan.schedule, device, context));
-  }
-  return BITROOF_OK;
-}
-
 Status explain_no_plan(const Problem& problem, int64_t scratch_limit, const char* only_kernel) {
-  const int64_t one_row = staged_row_bytes(problem.x) + kAlignmentSlack;
-  if (!is_identity(problem.w.transform) && scratch_limit < one_row) {
+  const int64_t one_row = staged_bytes(problem, 1) + kAlignmentSlack;
+  if (needs_preparation(problem) && scratch_limit < one_row) {
     return fail(BITROOF_INVALID_ARGUMENT,
                 "scratch must hold one transformed row of x, %" PRId64 " bytes, got %" PRId64,
                 one_row, scratch_limit);

@@ -32,8 +32,8 @@ class Elementwise : public testing::TestWithParam<InstructionSet> {
   }
 
   static void transform(const TestTransform& steps, const Array& x, const Array& out) {
-    ASSERT_EQ(cpu::backend().transform(steps.describe(), x.matrix(), out.matrix(), device(),
-                                       cpu_context(kThreads)),
+    ASSERT_EQ(cpu::backend().prepare({{.transform = steps.describe()}, x.matrix(), out.matrix()},
+                                     device(), cpu_context(kThreads)),
               BITROOF_OK);
     EXPECT_TRUE(out.is_intact());
   }
