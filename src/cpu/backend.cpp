@@ -33,10 +33,6 @@ Status prepare(const Preparation& preparation, const Device& device, const Conte
   return BITROOF_OK;
 }
 
-double prepare_cost_us(const Preparation& p, const Device& device) {
-  return transform_cost_us(p.x, device);
-}
-
 Status dequantize(const Weight& w, const Matrix& out, const Device& device,
                   const Context& context) {
   widest_isa(device).dequantize(w, out, workers_for(dequantize_cost_us(w), device), context);

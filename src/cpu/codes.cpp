@@ -13,7 +13,7 @@ CodecKind codec_kind(const Weight& w, const Matrix& x) {
   if (w.bits == 3) return CodecKind::kTable3;
   if (w.bits == 4) {
     const bool exact = is_integer(w) || w.table.dtype == BITROOF_BF16 ||
- w.table.dtype == BITROOF_I8 || has_rounded_table(w, x);
+                       w.table.dtype == BITROOF_I8 || has_rounded_table(w, x);
     return exact ? CodecKind::kTable4Bf16 : CodecKind::kTable4;
   }
   if (!is_integer(w)) return CodecKind::kWideTable;

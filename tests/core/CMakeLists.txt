@@ -2,10 +2,13 @@ find_package(GTest REQUIRED)
 find_package(Threads REQUIRED)
 
 add_executable(core_tests
+  activations_test.cpp
   api_test.cpp
   elementwise_test.cpp
+  kernel_fixture.cpp
   linear_test.cpp
   planner_test.cpp
+  quantized_test.cpp
   reference.cpp
   scalar_test.cpp)
 target_link_libraries(core_tests PRIVATE bitroof_core GTest::gtest_main Threads::Threads)

@@ -30,7 +30,7 @@ inline bitroof_context cpu_context(int32_t threads = 1, const char* kernel = nul
 }
 
 inline bitroof_linear_args linear_args(const Array& x, const Array& y, const Array& bias = {}) {
-  return {sizeof(bitroof_linear_args), x.matrix(), y.matrix(), bias.vector()};
+  return {sizeof(bitroof_linear_args), x.matrix(), y.matrix(), bias.vector(), 0, 0, {}};
 }
 
 inline std::vector<std::string> cpu_kernel_names() {

@@ -4,46 +4,22 @@
 #include <cmath>
 
 #include "api/checks.h"
-#include "calls.h"
-#include "cpu/backend.h"
-#include "cpu/features.h"
+#include "instruction_sets.h"
 
 namespace bitroof::test {
 namespace {
 
-struct InstructionSet {
-  const char* name;
-  uint32_t features;
-};
-
-class Elementwise : public testing::TestWithParam<InstructionSet> {
+class Elementwise : public EachInstructionSet {
  protected:
-  void SetUp() override {
-    if ((cpu::host_features() & GetParam().features) != GetParam().features) {
-      GTEST_SKIP() << "this processor lacks the instruction set";
-    }
-  }
-
-  static Device device() {
-    Device described;
-    described.processors = kThreads;
-    described.cpu_features = GetParam().features;
-    return described;
-  }
-
   static void transform(const TestTransform& steps, const Array& x, const Array& out) {
-    ASSERT_EQ(cpu::backend().prepare({{.transform = steps.describe()}, x.matrix(), out.matrix()},
-                                     device(), cpu_context(kThreads)),
-              BITROOF_OK);
-    EXPECT_TRUE(out.is_intact());
+    prepare({.transform = steps.describe()}, x, out);
   }
 
   static void dequantize(const TestWeight& w, const Array& out) {
     const bitroof_weight given = w.describe();
     Weight checked;
     ASSERT_EQ(check_weight(&given, checked), BITROOF_OK) << bitroof_last_error();
-    ASSERT_EQ(cpu::backend().dequantize(checked, out.matrix(), device(), cpu_context(kThreads)),
-              BITROOF_OK);
+    ASSERT_EQ(cpu::backend().dequantize(checked, out.matrix(), device(), context()), BITROOF_OK);
     EXPECT_TRUE(out.is_intact());
   }
 
@@ -63,9 +39,6 @@ class Elementwise : public testing::TestWithParam<InstructionSet> {
       }
     }
   }
-
- private:
-  static constexpr int kThreads = 3;
 };
 
 // NaNs may differ in sign and payload.
@@ -153,12 +126,7 @@ TEST_P(Elementwise, DequantizeIsExact) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(InstructionSets, Elementwise,
-                         testing::Values(InstructionSet{"portable", 0},
-                                         InstructionSet{"avx2", cpu::kAvx2},
-                                         InstructionSet{"avx512", cpu::kAvx2 | cpu::kAvx512},
-                                         InstructionSet{"neon", cpu::kNeon}),
-                         [](const auto& set) { return set.param.name; });
+INSTANTIATE_TEST_SUITE_P(InstructionSets, Elementwise, Elementwise::sets(), Elementwise::name);
 
 }  // namespace
 }  // namespace bitroof::test

@@ -1,4 +1,4 @@
-// Every CPU row of the kernel table, against the f64 reference.
+// Every CPU kernel of float activations, against the f64 reference.
 #include <gtest/gtest.h>
 
 #include <array>
@@ -6,83 +6,16 @@
 #include <cmath>
 #include <numeric>
 
-#include "calls.h"
 #include "cpu/compiler.h"
+#include "kernel_fixture.h"
 
 namespace bitroof::test {
 namespace {
 
 constexpr uint32_t kBf16One = 0x3F80;
 
-class Linear : public testing::TestWithParam<std::string> {
+class Linear : public EachKernel {
  protected:
-  void SetUp() override {
-    const TestWeight w(1, 1, BITROOF_CODE_SIGNED, 8);
-    if (!run(w, Array(BITROOF_BF16, 1, 1), Array(BITROOF_BF16, 1, 1))) {
-      GTEST_SKIP() << "this processor lacks the instruction set";
-    }
-  }
-
-  static bool multiplies_in_bf16() { return GetParam().ends_with("bf16"); }
-  static int32_t dtype_or_bf16(int32_t dtype) {
-    return multiplies_in_bf16() ? BITROOF_BF16 : dtype;
-  }
-  static int64_t most_rows(int64_t rows) {
-    return GetParam().starts_with("cpu_few_rows") ? std::min<int64_t>(rows, 12) : rows;
-  }
-
-  // Runs with exactly the planned scratch. False if the kernel does not serve the call.
-  static bool run(const bitroof_weight& weight, const bitroof_linear_args& args, int32_t threads,
-                  int64_t limit) {
-    bitroof_context context = cpu_context(threads, GetParam().c_str());
-    bitroof_plan plan{sizeof(plan), nullptr, 0};
-    const bitroof_status status = bitroof_plan_linear(&context, &weight, &args, limit, &plan);
-    if (status == BITROOF_UNSUPPORTED) return false;
-    EXPECT_EQ(status, BITROOF_OK) << bitroof_last_error();
-    EXPECT_LE(plan.scratch_bytes, limit);
-    const Guarded scratch(plan.scratch_bytes, weight.k % 3);
-    context.scratch = scratch.data();
-    context.scratch_bytes = scratch.size();
-    EXPECT_EQ(bitroof_linear(&context, &weight, &args), BITROOF_OK) << bitroof_last_error();
-    EXPECT_TRUE(scratch.bands_are_intact());
-    return true;
-  }
-
-  static bool run(const TestWeight& w, const Array& x, const Array& y, const Array& bias = {},
-                  int32_t threads = 1, int64_t limit = BITROOF_DEFAULT_SCRATCH_LIMIT) {
-    return run(w.describe(), linear_args(x, y, bias), threads, limit);
-  }
-
-  static void expect_right(const TestWeight& w, const Array& x, const Array& y, const Array& bias) {
-    // A kernel adds at most 256 terms in a row, and on average half of them pass each rounding.
-    const double epsilon = 128 * 0x1p-24 + (multiplies_in_bf16() ? 0x1p-8 : 0);
-    // The transform's result is rounded to x's dtype; its own test checks it more tightly.
-    const double x_epsilon = w.transform.is_identity() ? 0 : rounding_error(x.matrix().dtype, 1);
-    const int32_t y_dtype = y.matrix().dtype;
-    std::vector<Bounded> weights;
-    weights.reserve(w.n * w.k);
-    for (int64_t i = 0; i < w.n * w.k; ++i) weights.push_back(w.at(i / w.k, i % w.k));
-    for (int64_t m = 0; m < x.matrix().rows; ++m) {
-      const std::vector<Bounded> row = w.transform.apply(x, m);
-      for (int64_t n = 0; n < w.n; ++n) {
-        double sum = bias.is_present() ? bias.at(0, n) : 0;
-        double bound = epsilon * std::abs(sum);
-        for (int64_t k = 0; k < w.k; ++k) {
-          const Bounded& weight = weights[n * w.k + k];
-          sum += row[k].value * weight.value;
-          bound +=
-              (epsilon * row[k].magnitude + x_epsilon * std::abs(row[k].value)) * weight.magnitude;
-        }
-        if (y_dtype == BITROOF_F16 && std::abs(sum) + bound > 65504 && std::isinf(y.at(m, n))) {
-          continue;
-        }
-        bound += rounding_error(y_dtype, std::abs(sum) + bound);
-        ASSERT_NEAR(y.at(m, n), sum, bound) << "at " << m << ", " << n;
-      }
-    }
-    EXPECT_TRUE(y.is_intact());
-  }
-
   static void check_every_fp8_code() {
     for (const int32_t type : {BITROOF_CODE_E4M3, BITROOF_CODE_E5M2}) {
       TestWeight w(256, 64, type, 8);
@@ -90,62 +23,18 @@ class Linear : public testing::TestWithParam<std::string> {
       const Array x(BITROOF_BF16, 1, w.k);
       const Array y(BITROOF_BF16, 1, w.n);
       x.fill_bits(kBf16One);
-      ASSERT_TRUE(run(w, x, y));
+      ASSERT_TRUE(run(w, {x, y}));
       for (int64_t code = 0; code < 256; ++code) {
         const double value = w.code_value(code, code % 61);
         EXPECT_TRUE(std::isnan(value) ? std::isnan(y.at(0, code)) : y.at(0, code) == value) << code;
       }
     }
   }
-
-  struct Shape {
-    int64_t m, n, k;
-  };
-
-  // Draws formats and layouts until the kernel serves one.
-  static void check_random_case(Shape shape, Random& random, int64_t limit) {
-    for (int attempt = 0; attempt < 100; ++attempt) {
-      TestWeight w = TestWeight::random(shape.n, shape.k, random);
-      if (random.one_in(6)) w.transform = TestTransform::random(w.k, random);
-      const Array x = Array::filled(dtype_or_bf16(random.float_dtype()), shape.m, w.k, random);
-      const int32_t y_dtype = dtype_or_bf16(random.one_in(2) ? BITROOF_F32 : random.float_dtype());
-      const Array y(y_dtype, shape.m, w.n, random);
-      const Array bias =
-          random.one_in(2) ? Array::filled(random.float_dtype(), 1, w.n, random) : Array();
-      SCOPED_TRACE(testing::Message() << "M = " << shape.m << ", " << w.summary());
-      if (!run(w, x, y, bias, 1, limit)) {
-        ASSERT_FALSE(GetParam().starts_with("cpu_general"));
-        continue;
-      }
-      expect_right(w, x, y, bias);
-      const Array threaded(y_dtype, shape.m, w.n);
-      ASSERT_TRUE(run(w, x, threaded, bias, random.pick({2, 3, 16}), limit));
-      EXPECT_EQ(threaded.all_bits(), y.all_bits());
-      return;
-    }
-    FAIL() << "the kernel served none of 100 formats";
-  }
 };
 
-TEST_P(Linear, MatchesTheReferenceOnSmallShapes) {
-  for (uint64_t seed = 0; seed < 300 && !HasFailure(); ++seed) {
-    SCOPED_TRACE(testing::Message() << "seed " << seed);
-    Random random(seed);
-    const int64_t k = random.one_in(2) ? random.between(1, 200) : 32 * random.between(1, 20);
-    const int64_t m = random.between(1, most_rows(random.pick({4, 12, 40})));
-    check_random_case({m, random.between(1, 40), k}, random, BITROOF_DEFAULT_SCRATCH_LIMIT);
-  }
-}
+TEST_P(Linear, MatchesTheReferenceOnSmallShapes) { check_small_shapes(false); }
 
-TEST_P(Linear, MatchesTheReferenceAcrossTilesAndSlabs) {
-  Random random(1);
-  for (const Shape shape : {Shape{1, 301, 1100}, Shape{5, 70, 4304}, Shape{17, 29, 9000},
-                            Shape{140, 50, 1300}, Shape{35, 800, 96}, Shape{1100, 20, 70}}) {
-    for (const int64_t limit : {BITROOF_DEFAULT_SCRATCH_LIMIT, 80 * shape.k + 100000}) {
-      check_random_case({most_rows(shape.m), shape.n, shape.k}, random, limit);
-    }
-  }
-}
+TEST_P(Linear, MatchesTheReferenceAcrossTilesAndSlabs) { check_tiles_and_slabs(false); }
 
 // Sets the processor to treat subnormal floats as zero, as torch.set_flush_denormal does.
 class FlushingSubnormals {
@@ -176,7 +65,7 @@ TEST_P(Linear, KeepsNanInItsRowAndColumnAndGivesZeroRowsTheBias) {
   const Array bias = Array::filled(BITROOF_BF16, 1, w.n, random);
   x.fill_bits(0);
   x.set_bits(1, 0, 0x7FC0);
-  ASSERT_TRUE(run(w, x, y, bias));
+  ASSERT_TRUE(run(w, {x, y, bias}));
   for (int64_t m = 0; m < 3; ++m) {
     for (int64_t n = 0; n < w.n; ++n) {
       EXPECT_TRUE(m == 1 || n == 4 ? std::isnan(y.at(m, n)) : y.at(m, n) == bias.at(0, n))
@@ -194,7 +83,7 @@ TEST_P(Linear, KeepsTheWholeRangeOfBf16) {
     x.fill_bits(0);
     x.set_bits(0, 37, 0x7F7F);
     x.set_bits(1, 37, 0x0081);
-    ASSERT_TRUE(run(w, x, y));
+    ASSERT_TRUE(run(w, {x, y}));
     EXPECT_EQ(y.all_bits(), (std::vector<uint32_t>{0x7F7F, 0x0081})) << bits << " bits";
   }
 }
@@ -205,7 +94,7 @@ TEST_P(Linear, SumsAVeryLongRowAccurately) {
   const Array x(BITROOF_BF16, 1, w.k);
   const Array y(dtype_or_bf16(BITROOF_F32), 1, 1);
   x.fill_bits(0x3FAB);
-  ASSERT_TRUE(run(w, x, y));
+  ASSERT_TRUE(run(w, {x, y}));
   const double sum = 188160 * 127 * x.at(0, 0);
   EXPECT_NEAR(y.at(0, 0), sum, sum * 0x1p-17 + rounding_error(y.matrix().dtype, sum));
 }
@@ -225,7 +114,7 @@ TEST_P(Linear, IsAsAccurateInF32AsDequantizingFirst) {
   const Array y(BITROOF_F32, 1, w.n);
   x.randomize(random);
   for (int64_t k = 0; k < w.k; ++k) x.set_bits(0, k, x.bits(0, k) & 0x7FFFFFFF);
-  ASSERT_TRUE(run(w, x, y));
+  ASSERT_TRUE(run(w, {x, y}));
 
   double squared_error = 0;
   double dense_squared_error = 0;
@@ -252,7 +141,7 @@ TEST_P(Linear, ReachesRowsBeyond32BitOffsets) {
   const Array x(BITROOF_BF16, 2, 32);
   const Array y(BITROOF_BF16, 2, 2);
   x.randomize(random);
-  ASSERT_TRUE(run(w, x, y));
+  ASSERT_TRUE(run(w, {x, y}));
 
   // The same call, with each operand's second row 4 GiB or more after its first.
   uint8_t* codes = memory.data();
@@ -269,14 +158,13 @@ TEST_P(Linear, ReachesRowsBeyond32BitOffsets) {
   bitroof_linear_args args = linear_args(x, y);
   args.x = {inputs, BITROOF_BF16, 2, 32, kFar, 1};
   args.y = {outputs, BITROOF_BF16, 2, 2, kFar, 1};
-  ASSERT_TRUE(run(far, args, 1, BITROOF_DEFAULT_SCRATCH_LIMIT));
+  ASSERT_TRUE(run(far, args));
   for (int64_t i = 0; i < 4; ++i) {
     EXPECT_EQ(reinterpret_cast<uint16_t*>(outputs)[i / 2 * kFar + i % 2], y.bits(i / 2, i % 2));
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Kernels, Linear, testing::ValuesIn(cpu_kernel_names()),
-                         [](const auto& row) { return row.param; });
+INSTANTIATE_TEST_SUITE_P(Kernels, Linear, Linear::kernels(false, true), Linear::name);
 
 }  // namespace
 }  // namespace bitroof::test

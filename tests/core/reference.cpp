@@ -262,7 +262,8 @@ TestWeight TestWeight::random(int64_t n, int64_t k, Random& random) {
     } while (fp8 && !(std::abs(w.code_value(i / k, i % k)) <= 448));
   }
   if (type == BITROOF_CODE_TABLE) {
-    w.table = Array::filled(random.float_dtype(), 1, int64_t{1} << w.bits, random);
+    const int32_t dtype = random.one_in(4) ? BITROOF_I8 : random.float_dtype();
+    w.table = Array::filled(dtype, 1, int64_t{1} << w.bits, random);
   }
 
   const int64_t group_rows = random.pick({1, 1, 1, 1, 0, 5, 128});
@@ -323,11 +324,21 @@ double TestWeight::code_value(int64_t row, int64_t col) const {
   }
 }
 
-Bounded TestWeight::at(int64_t row, int64_t col) const {
+float TestWeight::table_step() const {
+  if (!table.is_present() || table.matrix().dtype == BITROOF_I8) return 0;
+  double greatest = 0;
+  for (int code = 0; code < 1 << bits; ++code)
+    greatest = std::max(greatest, std::abs(table.at(0, code)));
+  return static_cast<float>(greatest / 127);
+}
+
+Bounded TestWeight::at(int64_t row, int64_t col, double step) const {
+  double value = code_value(row, col);
+  if (step != 0) value = std::nearbyint(static_cast<float>(value / step)) * step;
   const double factor = scale.at(row, col, 1) * coarse_scale.at(row, col, 1);
   const double offset =
       shift.at(row, col, 0) * coarse_shift.at(row, col, 1) * (shift_is_zero_point ? -factor : 1);
-  const double product = factor * code_value(row, col);
+  const double product = factor * value;
   return {product + offset, std::abs(product) + std::abs(offset)};
 }
 

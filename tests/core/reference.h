@@ -109,7 +109,10 @@ struct TestWeight {
   std::string summary() const;
   void set_code(int64_t row, int64_t col, uint32_t code);
   double code_value(int64_t row, int64_t col) const;
-  Bounded at(int64_t row, int64_t col) const;
+  bool is_fp8() const { return code_type == BITROOF_CODE_E4M3 || code_type == BITROOF_CODE_E5M2; }
+  // What integer activations round the table to multiples of; 0 if they leave the values alone.
+  float table_step() const;
+  Bounded at(int64_t row, int64_t col, double step = 0) const;
 
   int64_t n, k;
   int32_t code_type, bits;

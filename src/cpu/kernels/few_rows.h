@@ -190,8 +190,7 @@ const Variant& choose_variant(const Weight& w, CodecKind kind, float center) {
     if (w.code_type == BITROOF_CODE_UNSIGNED && w.bits == 4 && center == 0) return kVariant<Masked>;
   }
   const Variant* variant = nullptr;
-  with_codec(kind,
-             [&]<class Codec>(std::type_identity<Codec>) { variant = &kVariant<Codec>; });
+  with_codec(kind, [&]<class Codec>(std::type_identity<Codec>) { variant = &kVariant<Codec>; });
   return *variant;
 }
 

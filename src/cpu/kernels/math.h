@@ -46,13 +46,15 @@ BITROOF_INLINE float reduce(const float* values, int64_t count, const Term& term
 
 // These read whole blocks, so the padding must be zero.
 inline float sum_of(const float* values, int64_t count) {
-  return reduce(values, count, [](Floats v) { return v; }, [](Floats a, Floats b) { return a + b; });
+  return reduce(
+      values, count, [](Floats v) { return v; }, [](Floats a, Floats b) { return a + b; });
 }
 
 // NaN if there is one: as integers, NaNs are above infinity.
 inline float greatest_magnitude(const float* values, int64_t count) {
-  return reduce(values, count, [](Floats v) { return abs(v); },
-                [](Floats a, Floats b) { return as_floats(max(as_ints(a), as_ints(b))); });
+  return reduce(
+      values, count, [](Floats v) { return abs(v); },
+      [](Floats a, Floats b) { return as_floats(max(as_ints(a), as_ints(b))); });
 }
 
 // Not finite if a value is not.
@@ -62,7 +64,8 @@ inline double sum_of_squares(const float* values, int64_t count) {
     return reduce(values, count, square, [](Floats a, Floats b) { return a + b; });
   };
   const float sum = scaled_by(1);
-  if (sum > 0x1p-80F && sum < 0x1p120F) [[likely]] return sum;
+  if (sum > 0x1p-80F && sum < 0x1p120F) [[likely]]
+    return sum;
   const float gain = sum < 1 ? 0x1p90F : 0x1p-80F;
   return double{scaled_by(gain)} / gain / gain;
 }

@@ -99,7 +99,7 @@ void rotate(float* values, int64_t count, int64_t block, float gain) {
 // By value, so that the compiler knows the stores leave the views alone.
 template <class Element>
 void gather_row(const Transform steps, const Matrix x, int64_t m, int64_t k, int64_t count,
-            Element* out) {
+                Element* out) {
   const auto* row = reinterpret_cast<const Element*>(address_of(x, m, 0));
   for (int64_t i = 0; i < count; ++i) {
     out[i] = row[source_column(steps, k + i, x.cols) * x.col_stride];
@@ -146,8 +146,8 @@ inline void load_piece(const Steps& steps, Matrix x, int64_t m, int64_t k, int64
 
 // Columns [k, k + count) of transform(input_act(x)) for row m, padded with zeros to whole blocks.
 // k is a multiple of kSpan, and count is kSpan or the rest of the row.
-inline BITROOF_NOINLINE void load_span(const Steps& steps, const Matrix& x, int64_t m, int64_t k, int64_t count,
-                      float* values) {
+inline BITROOF_NOINLINE void load_span(const Steps& steps, const Matrix& x, int64_t m, int64_t k,
+                                       int64_t count, float* values) {
   const int32_t rotation = steps.transform.rotation;
   const int64_t block = rotation == BITROOF_ROTATION_NONE ? 1 : steps.transform.block;
   // A Hadamard block may be several spans. Each then starts from its own signed sum of them all,

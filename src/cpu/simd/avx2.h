@@ -102,9 +102,13 @@ BITROOF_INLINE Ints operator+(Ints a, Ints b) { return {_mm256_add_epi32(a.raw, 
 BITROOF_INLINE Ints operator-(Ints a, Ints b) { return {_mm256_sub_epi32(a.raw, b.raw)}; }
 BITROOF_INLINE Ints operator&(Ints a, Ints b) { return {_mm256_and_si256(a.raw, b.raw)}; }
 template <int kBits>
-BITROOF_INLINE Ints shift_left(Ints a) { return {_mm256_slli_epi32(a.raw, kBits)}; }
+BITROOF_INLINE Ints shift_left(Ints a) {
+  return {_mm256_slli_epi32(a.raw, kBits)};
+}
 template <int kBits>
-BITROOF_INLINE Ints shift_right(Ints a) { return {_mm256_srli_epi32(a.raw, kBits)}; }
+BITROOF_INLINE Ints shift_right(Ints a) {
+  return {_mm256_srli_epi32(a.raw, kBits)};
+}
 BITROOF_INLINE Ints max(Ints a, Ints b) { return {_mm256_max_epi32(a.raw, b.raw)}; }
 BITROOF_INLINE Floats max(Floats a, Floats b) { return {_mm256_max_ps(a.raw, b.raw)}; }
 BITROOF_INLINE Floats min(Floats a, Floats b) { return {_mm256_min_ps(a.raw, b.raw)}; }

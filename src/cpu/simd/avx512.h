@@ -89,9 +89,13 @@ BITROOF_INLINE Ints operator+(Ints a, Ints b) { return {_mm512_add_epi32(a.raw, 
 BITROOF_INLINE Ints operator-(Ints a, Ints b) { return {_mm512_sub_epi32(a.raw, b.raw)}; }
 BITROOF_INLINE Ints operator&(Ints a, Ints b) { return {_mm512_and_si512(a.raw, b.raw)}; }
 template <int kBits>
-BITROOF_INLINE Ints shift_left(Ints a) { return {_mm512_slli_epi32(a.raw, kBits)}; }
+BITROOF_INLINE Ints shift_left(Ints a) {
+  return {_mm512_slli_epi32(a.raw, kBits)};
+}
 template <int kBits>
-BITROOF_INLINE Ints shift_right(Ints a) { return {_mm512_srli_epi32(a.raw, kBits)}; }
+BITROOF_INLINE Ints shift_right(Ints a) {
+  return {_mm512_srli_epi32(a.raw, kBits)};
+}
 BITROOF_INLINE Ints max(Ints a, Ints b) { return {_mm512_max_epi32(a.raw, b.raw)}; }
 BITROOF_INLINE Floats max(Floats a, Floats b) { return {_mm512_max_ps(a.raw, b.raw)}; }
 BITROOF_INLINE Floats min(Floats a, Floats b) { return {_mm512_min_ps(a.raw, b.raw)}; }

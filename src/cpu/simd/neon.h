@@ -74,13 +74,21 @@ BITROOF_INLINE Floats to_floats(Ints a) { return {vcvtq_f32_s32(a.raw)}; }
 BITROOF_INLINE Ints splat_int(int32_t value) { return {vdupq_n_s32(value)}; }
 BITROOF_INLINE uint32x4_t as_words(Ints a) { return vreinterpretq_u32_s32(a.raw); }
 BITROOF_INLINE Ints from_words(uint32x4_t words) { return {vreinterpretq_s32_u32(words)}; }
-BITROOF_INLINE Ints operator+(Ints a, Ints b) { return from_words(vaddq_u32(as_words(a), as_words(b))); }
-BITROOF_INLINE Ints operator-(Ints a, Ints b) { return from_words(vsubq_u32(as_words(a), as_words(b))); }
+BITROOF_INLINE Ints operator+(Ints a, Ints b) {
+  return from_words(vaddq_u32(as_words(a), as_words(b)));
+}
+BITROOF_INLINE Ints operator-(Ints a, Ints b) {
+  return from_words(vsubq_u32(as_words(a), as_words(b)));
+}
 BITROOF_INLINE Ints operator&(Ints a, Ints b) { return {vandq_s32(a.raw, b.raw)}; }
 template <int kBits>
-BITROOF_INLINE Ints shift_left(Ints a) { return {vshlq_n_s32(a.raw, kBits)}; }
+BITROOF_INLINE Ints shift_left(Ints a) {
+  return {vshlq_n_s32(a.raw, kBits)};
+}
 template <int kBits>
-BITROOF_INLINE Ints shift_right(Ints a) { return from_words(vshrq_n_u32(as_words(a), kBits)); }
+BITROOF_INLINE Ints shift_right(Ints a) {
+  return from_words(vshrq_n_u32(as_words(a), kBits));
+}
 BITROOF_INLINE Ints max(Ints a, Ints b) { return {vmaxq_s32(a.raw, b.raw)}; }
 BITROOF_INLINE Floats max(Floats a, Floats b) { return {vmaxq_f32(a.raw, b.raw)}; }
 BITROOF_INLINE Floats min(Floats a, Floats b) { return {vminq_f32(a.raw, b.raw)}; }
