@@ -1,6 +1,11 @@
 # Each file in isa/ names its own instruction set, and is empty on other processors.
-set(isa_sources isa/portable.cpp isa/avx2.cpp isa/avx512.cpp isa/avx512_bf16.cpp isa/neon.cpp)
-target_sources(bitroof_core PRIVATE backend.cpp codes.cpp features.cpp schedule.cpp ${isa_sources})
+set(isa_sources
+  isa/portable.cpp isa/portable_dot.cpp
+  isa/avx2.cpp isa/avx2_dot.cpp isa/avx_vnni_dot.cpp
+  isa/avx512.cpp isa/avx512_bf16.cpp isa/avx512_vnni_dot.cpp
+  isa/neon.cpp isa/neon_dot.cpp)
+target_sources(bitroof_core PRIVATE
+  backend.cpp codes.cpp features.cpp levels.cpp schedule.cpp ${isa_sources})
 
 # The kernels say where they want a fused multiply-add; dequantize must round twice.
 set_source_files_properties(${isa_sources} TARGET_DIRECTORY bitroof_core PROPERTIES

@@ -53,6 +53,8 @@ constexpr std::array kKernels{
     row<kPortableIsa, schedule_general, &Isa::general>("cpu_general_portable"),
     row<kPortableIsa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_portable"),
     row<kPortableIsa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_portable"),
+    row<kPortableDotIsa, schedule_int8_few_rows, &Isa::few_rows>("cpu_int8_few_rows_portable"),
+    row<kPortableDotIsa, schedule_int8_many_rows, &Isa::many_rows>("cpu_int8_many_rows_portable"),
 #if defined(BITROOF_X86)
     row<kAvx2Isa, schedule_general, &Isa::general>("cpu_general_avx2"),
     row<kAvx2Isa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_avx2"),
@@ -61,10 +63,20 @@ constexpr std::array kKernels{
     row<kAvx512Isa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_avx512"),
     row<kAvx512Isa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_avx512"),
     row<kAvx512Bf16Isa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_avx512_bf16"),
+    row<kAvx2DotIsa, schedule_int8_few_rows, &Isa::few_rows>("cpu_int8_few_rows_avx2"),
+    row<kAvx2DotIsa, schedule_int8_many_rows, &Isa::many_rows>("cpu_int8_many_rows_avx2"),
+    row<kAvxVnniIsa, schedule_int8_few_rows, &Isa::few_rows>("cpu_int8_few_rows_avx_vnni"),
+    row<kAvxVnniIsa, schedule_int8_many_rows, &Isa::many_rows>("cpu_int8_many_rows_avx_vnni"),
+    row<kAvx512VnniIsa, schedule_int8_few_rows, &Isa::few_rows>("cpu_int8_few_rows_avx512_vnni"),
+    row<kAvx512VnniIsa, schedule_int8_many_rows, &Isa::many_rows>("cpu_int8_many_rows_avx512_vnni"),
 #elif defined(BITROOF_ARM)
     row<kNeonIsa, schedule_general, &Isa::general>("cpu_general_neon"),
     row<kNeonIsa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_neon"),
     row<kNeonIsa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_neon"),
+#endif
+#if defined(BITROOF_ARM_DOT)
+    row<kNeonDotIsa, schedule_int8_few_rows, &Isa::few_rows>("cpu_int8_few_rows_neon_dot"),
+    row<kNeonDotIsa, schedule_int8_many_rows, &Isa::many_rows>("cpu_int8_many_rows_neon_dot"),
 #endif
 };
 

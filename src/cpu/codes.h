@@ -35,14 +35,9 @@ enum class CodecKind : uint8_t {
 // Such scales can wait for the end of a sum.
 inline bool has_only_row_scales(const Weight& w) { return !is_grouped(w) && !has_shift(w); }
 
-inline bool has_integer_products(const Problem& problem) {
-  const Weight& w = problem.w;
-  return problem.x.dtype == BITROOF_I8 && (is_integer(w) || w.code_type == BITROOF_CODE_TABLE);
-}
-
 // Whether a whole row's sum is an integer, which floats would round along the way.
 inline bool has_integer_sums(const Problem& problem) {
-  return has_integer_products(problem) && !is_grouped(problem.w);
+  return problem.x.dtype == BITROOF_I8 && !is_grouped(problem.w);
 }
 
 // What a codec needs to know of one weight. Tables of under 16 entries repeat up to 16, so that a
@@ -63,6 +58,24 @@ struct CodeTable {
 // Copies `count` codes, from code k of row n on, to the start of `out`, and zeroes the rest of it.
 void copy_codes(const Weight& w, int64_t n, int64_t k, int64_t count, uint8_t* out,
                 int64_t out_bytes);
+
+// Rows [n, n + rows) and columns [k, k + count) of W. k is a multiple of kBlock.
+struct Patch {
+  int64_t n, rows, k, count;
+};
+
+// `reach` bytes from the start of one row of the patch: in place if that is allowed and possible,
+// or else in `copy`, padded with zeros.
+inline const uint8_t* readable_codes(const Weight& w, const Patch& patch, int64_t row,
+                                     int64_t reach, uint8_t* copy, bool allow_in_place) {
+  const auto bit = static_cast<uint64_t>((patch.n + row) * w.row_stride_bits + patch.k * w.bits);
+  const auto byte = static_cast<int64_t>(bit / 8);
+  if (allow_in_place && bit % 8 == 0 && byte + reach <= w.code_bytes) [[likely]] {
+    return static_cast<const uint8_t*>(w.codes) + byte;
+  }
+  copy_codes(w, patch.n + row, patch.k, patch.count, copy, reach);
+  return copy;
+}
 
 // Whether each half block has one scale, and a block of two scales is two whole groups.
 inline bool groups_fit_blocks(const Weight& w) {

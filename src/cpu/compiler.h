@@ -23,6 +23,14 @@
 #elif (defined(__aarch64__) && !defined(__AARCH64EB__)) || defined(_M_ARM64)
 #define BITROOF_ARM
 #include <arm_neon.h>
+// The target of the dot product extension, where the compiler can build for it.
+#if defined(__clang__) && (__clang_major__ >= 16 || defined(__ARM_FEATURE_DOTPROD))
+#define BITROOF_ARM_DOT "dotprod"
+#elif !defined(__clang__) && defined(__ARM_FEATURE_DOTPROD)
+#define BITROOF_ARM_DOT "+dotprod"
+#elif !defined(__clang__)
+#define BITROOF_ARM_DOT "arch=armv8.2-a+dotprod"
+#endif
 #endif
 
 // Only functions defined between BITROOF_BEGIN_TARGET and BITROOF_END_TARGET may use the named
@@ -75,12 +83,16 @@ struct Quad {
 };
 #endif
 
-// Fetches into L2, which has room for more outstanding misses than L1. It never faults, so the
-// address may lie outside the buffer.
-BITROOF_INLINE void prefetch([[maybe_unused]] const void* base, [[maybe_unused]] int64_t offset) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the buffer.
-  [[maybe_unused]] const auto* address = reinterpret_cast<const char*>(
-      reinterpret_cast<uintptr_t>(base) + static_cast<uintptr_t>(offset));
+// For addresses that may lie outside the buffer, where pointer arithmetic may not go.
+BITROOF_INLINE const void* offset_address(const void* base, int64_t offset) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) +
+                                       static_cast<uintptr_t>(offset));
+}
+
+// Fetches into L2, which has room for more outstanding misses than L1. It never faults.
+BITROOF_INLINE void prefetch(const void* base, int64_t offset) {
+  [[maybe_unused]] const auto* address = static_cast<const char*>(offset_address(base, offset));
 #if defined(__GNUC__) || defined(__clang__)
   __builtin_prefetch(address, 0, 2);
 #elif defined(BITROOF_X86)

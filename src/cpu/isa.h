@@ -20,13 +20,14 @@ struct Isa {
   void (*dequantize)(const Weight&, const Matrix& out, int workers, const Context&) = nullptr;
 };
 
-extern const Isa kPortableIsa;
+// Those with a dot product have only few_rows and many_rows, for int8 activations.
+extern const Isa kPortableIsa, kPortableDotIsa;
 #if defined(BITROOF_X86)
-extern const Isa kAvx2Isa;
-extern const Isa kAvx512Isa;
+extern const Isa kAvx2Isa, kAvx2DotIsa, kAvxVnniIsa;
+extern const Isa kAvx512Isa, kAvx512VnniIsa;
 extern const Isa kAvx512Bf16Isa;  // has only many_rows
 #elif defined(BITROOF_ARM)
-extern const Isa kNeonIsa;
+extern const Isa kNeonIsa, kNeonDotIsa;
 #endif
 
 }  // namespace bitroof::cpu

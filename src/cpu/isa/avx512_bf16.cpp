@@ -11,7 +11,7 @@ BITROOF_END_TARGET
 constinit const bitroof::cpu::Isa bitroof::cpu::kAvx512Bf16Isa{
     .features = kAvx512 | kAvx512Bf16,
     .lanes = avx512_bf16::kLanes,
-    .strip_rows = avx512_bf16::many_rows::kStripRows,
+    .strip_rows = avx512_bf16::tiling::kStripRows,
     .pack = avx512_bf16::Bf16Operands::kPack,
     .many_rows = avx512_bf16::many_rows::run<avx512_bf16::Bf16Operands>};
 #endif

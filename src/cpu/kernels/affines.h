@@ -64,4 +64,45 @@ inline BITROOF_NOINLINE void load_affines(const Weight& w, float step, const Gro
   for (int64_t i = 0; step != 1 && i < count; ++i) scales[i] *= step;
 }
 
+// The affines of the rows of a patch, read ahead for the patches that follow it along K.
+class HeldAffines {
+  // Groups of 16 for the largest patch: 24 rows of 1024 codes.
+  static constexpr int64_t kMostGroups = 1536;
+
+ public:
+  // From a scale to its shift, which is zero if W has none.
+  static constexpr int64_t kToShifts = kMostGroups + kLineFloats;
+
+  HeldAffines(const Weight& w, float step) : w_(w), step_(step) {}
+
+  // Reads no further than column `k_end`. Rows after the patch's, up to `rows`, get zeros.
+  void hold(const Patch& patch, int64_t k_end, int64_t rows) {
+    const int64_t group_cols = w_.scale.group_cols;
+    if (patch.n == held_.n && patch.rows == held_.rows && patch.k >= held_.group * group_cols &&
+        patch.k + patch.count <= (held_.group + held_.groups) * group_cols) {
+      return;
+    }
+    const int64_t group = patch.k / group_cols;
+    held_ = {patch.n, patch.rows, group,
+             std::min(ceil_div(k_end, group_cols) - group, kMostGroups / rows)};
+    float* shifts = factors_.data() + kToShifts;
+    load_affines(w_, step_, held_, factors_.data(), shifts);
+    // A patch's padding may reach one group further.
+    const int64_t held = held_.rows * held_.groups;
+    const int64_t end = rows * held_.groups + 1;
+    std::fill(factors_.data() + held, factors_.data() + end, 0.0F);
+    std::fill(shifts + (has_shift(w_) ? held : 0), shifts + end, 0.0F);
+  }
+
+  // The first row's, from the group of column k on.
+  const float* scales(int64_t k) const { return &factors_[k / w_.scale.group_cols - held_.group]; }
+  int64_t row_step() const { return held_.groups; }
+
+ private:
+  const Weight& w_;
+  float step_;
+  GroupRange held_;
+  Buffer<2 * kToShifts> factors_;
+};
+
 }  // namespace bitroof::cpu::BITROOF_ISA

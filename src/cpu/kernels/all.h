@@ -11,7 +11,7 @@ namespace bitroof::cpu::BITROOF_ISA {
 consteval Isa describe_isa(uint32_t features) {
   return {.features = features,
           .lanes = kLanes,
-          .strip_rows = many_rows::kStripRows,
+          .strip_rows = tiling::kStripRows,
           .general = general::run,
           .few_rows = few_rows::run,
           .many_rows = many_rows::run<F32Operands>,

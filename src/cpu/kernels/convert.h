@@ -18,6 +18,16 @@ BITROOF_INLINE void cover_with_vectors(int64_t count, const Step& step) {
   step(count - kLanes);
 }
 
+// Calls body(i, j) for a tile of sums that is to stay in registers.
+template <int kRows, int kCols, class Body>
+BITROOF_INLINE void for_each_sum(const Body& body) {
+  BITROOF_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    BITROOF_UNROLL
+    for (int j = 0; j < kCols; ++j) body(i, j);
+  }
+}
+
 // Element i of `source` is at i · stride.
 inline BITROOF_NOINLINE void load_floats(const void* source, int32_t dtype, int64_t stride,
                                          int64_t count, float* out) {

@@ -20,17 +20,16 @@ struct F32Operands {
   }
 };
 
-// Rows [n, n + rows) and columns [k, k + count) of W. k is a multiple of kBlock.
-struct Patch {
-  int64_t n, rows, k, count;
-};
+// How far ahead to fetch for a walk that has no better way.
+inline constexpr int64_t kNextRowsAhead = 24;
 
 class Decoder {
  public:
-  static constexpr int64_t kMostRows = 24;
   static constexpr int64_t kMostCount = 512;
 
-  Decoder(const Weight& w, const CodeTable& table) : w_(w), table_(table) {}
+  // Codes are fetched `ahead` bytes after those that are decoded.
+  Decoder(const Weight& w, const CodeTable& table, int64_t ahead)
+      : w_(w), table_(table), ahead_(ahead), affines_(w, table.step) {}
 
   // Each method writes whole blocks to each row of `out`, with finite padding. Rows are `pitch`
   // words apart.
@@ -54,7 +53,7 @@ class Decoder {
         return;
       }
     }
-    hold_affines(patch, k_end);
+    affines_.hold(patch, k_end, patch.rows);
     const Runs runs = runs_of(patch);
     decode<Operands>(patch, runs, out, pitch);
     // Half a block of padding took its scale from beyond the row.
@@ -71,10 +70,11 @@ class Decoder {
     const int64_t group_cols = w_.scale.group_cols;
     for (int64_t row = 0; row < patch.rows; ++row, out += pitch) {
       reorder<Into::kColumns>(table_.kind, out, patch.count);
-      hold_affines({patch.n + row, 1, patch.k, patch.count}, w_.k);
-      for (int64_t i = 0, group = patch.k / group_cols; i < patch.count; ++group) {
-        const float scale = scales_[group - held_.group];
-        const float shift = shifts_[group - held_.group];
+      affines_.hold({patch.n + row, 1, patch.k, patch.count}, w_.k, 1);
+      const float* factors = affines_.scales(patch.k);
+      for (int64_t i = 0, group = patch.k / group_cols; i < patch.count; ++group, ++factors) {
+        const float scale = factors[0];
+        const float shift = factors[HeldAffines::kToShifts];
         const int64_t end = std::min(patch.count, (group + 1) * group_cols - patch.k);
         for (; i + kLanes <= end; i += kLanes) {
           store_f32(out + i, load_f32(out + i) * splat(scale) + splat(shift));
@@ -85,27 +85,9 @@ class Decoder {
   }
 
  private:
-  static constexpr int64_t kHeldGroups = kMostRows * kMostCount / kHalfBlock;
-
-  void hold_affines(const Patch& patch, int64_t k_end) {
-    const int64_t group_cols = w_.scale.group_cols;
-    if (patch.n == held_.n && patch.rows == held_.rows && patch.k >= held_.group * group_cols &&
-        patch.k + patch.count <= (held_.group + held_.groups) * group_cols) {
-      return;
-    }
-    const int64_t group = patch.k / group_cols;
-    held_ = {patch.n, patch.rows, group,
-             std::min(ceil_div(k_end, group_cols) - group, kHeldGroups / patch.rows)};
-    load_affines(w_, table_.step, held_, scales_.data(), shifts_.data());
-    const int64_t held = held_.rows * held_.groups;
-    if (!has_shift(w_)) std::fill_n(shifts_.data(), held, 0.0F);
-    scales_[held] = shifts_[held] = 0;
-  }
-
   // The blocks of a row that share their scales are a run.
   struct Runs {
     const float* scales = nullptr;  // of the first run of the first row; null for none
-    const float* shifts = nullptr;  // the same
     int64_t row_step = 0;
     int64_t first_blocks = 0;
     int64_t blocks = 0;
@@ -114,11 +96,9 @@ class Decoder {
 
   Runs runs_of(const Patch& patch) const {
     const int64_t group_cols = w_.scale.group_cols;
-    const int64_t first = patch.k / group_cols - held_.group;
     const int64_t blocks = ceil_div(group_cols, kBlock);
-    return {.scales = &scales_[first],
-            .shifts = &shifts_[first],
-            .row_step = held_.groups,
+    return {.scales = affines_.scales(patch.k),
+            .row_step = affines_.row_step(),
             .first_blocks = blocks - patch.k / kBlock % blocks,
             .blocks = blocks,
             .split = group_cols == kHalfBlock && is_grouped(w_) ? 1 : 0};
@@ -131,30 +111,20 @@ class Decoder {
     });
   }
 
-  // The codes of one row: in place, unless a codec could not read them there.
-  BITROOF_INLINE const uint8_t* row_codes(const Patch& patch, int64_t row, int64_t reach) {
-    const auto bit =
-        static_cast<uint64_t>((patch.n + row) * w_.row_stride_bits + patch.k * w_.bits);
-    const auto byte = static_cast<int64_t>(bit / 8);
-    if (bit % 8 == 0 && patch.count % kBlock == 0 && byte + reach <= w_.code_bytes) [[likely]] {
-      return static_cast<const uint8_t*>(w_.codes) + byte;
-    }
-    copy_codes(w_, patch.n + row, patch.k, patch.count, copied_.data(), reach);
-    return copied_.data();
-  }
-
   template <class Codec, class Operands>
   BITROOF_NOINLINE void decode_with(Patch patch, Runs runs, float* out, int64_t pitch) {
     constexpr int64_t kBlockWords = kBlock / Operands::kPack;
     const Codec codec(table_);
     const int64_t blocks = ceil_div(patch.count, kBlock);
     const int64_t block_bytes = codec.block_bytes();
-    const int64_t ahead = kMostRows * w_.row_stride_bits / 8;
+    const int64_t ahead = ahead_;
     constexpr bool kHasGain = Codec::kGains != CodecDefaults::kGains;
     const Floats gain = load_f32(Codec::kGains.data());
 
     for (int64_t row = 0; row < patch.rows; ++row, out += pitch) {
-      const uint8_t* codes = row_codes(patch, row, blocks * block_bytes + Codec::kOverreach);
+      const uint8_t* codes =
+          readable_codes(w_, patch, row, blocks * block_bytes + Codec::kOverreach, copied_.data(),
+                         patch.count % kBlock == 0);
       float* words = out;
       const float* end = out + blocks * kBlockWords;
       if (runs.scales == nullptr) {
@@ -175,7 +145,7 @@ class Decoder {
         for (int half = 0; half < 2; ++half) {
           scale[half] = splat(runs.scales[group + half * runs.split]);
           if constexpr (kHasGain) scale[half] = scale[half] * gain;
-          shift[half] = splat(runs.shifts[group + half * runs.split]);
+          shift[half] = splat(runs.scales[group + half * runs.split + HeldAffines::kToShifts]);
         }
         group += 1 + runs.split;
         do {
@@ -196,9 +166,8 @@ class Decoder {
 
   const Weight& w_;
   const CodeTable& table_;
-  GroupRange held_;
-  Buffer<kHeldGroups + 1> scales_;
-  Buffer<kHeldGroups + 1> shifts_;
+  int64_t ahead_;
+  HeldAffines affines_;
   std::array<uint8_t, kMostCount + 16> copied_;
 };
 
@@ -207,7 +176,7 @@ inline void dequantize(const Weight& w, const Matrix& out, int workers, const Co
   const CodeTable table(w);
   const int64_t task_rows = ceil_div(kTaskWeights, w.k);
   run_tasks(context, workers, ceil_div(w.n, task_rows), [&](int64_t task, int64_t /*worker*/) {
-    Decoder decoder(w, table);
+    Decoder decoder(w, table, kNextRowsAhead * w.row_stride_bits / 8);
     Buffer<Decoder::kMostCount> weights;
     for (int64_t n = task * task_rows; n < std::min(w.n, (task + 1) * task_rows); ++n) {
       for (int64_t k = 0; k < w.k; k += Decoder::kMostCount) {

@@ -4,30 +4,29 @@
 #pragma once
 
 #include "cpu/kernels/general.h"
+#include "cpu/kernels/streaming.h"
 
 namespace bitroof::cpu::BITROOF_ISA::few_rows {
 
 using Layout = FewRowsLayout;
 
-// Some rows of W, and up to kTileM rows of x.
-struct Batch {
+// What every batch of a call needs.
+struct Call {
+  // For the tile of x from row m on: [block][m][kBlock], and its sums as [run][m][kLanes].
+  float* inputs(int64_t m) const { return scratch + m * layout.row_floats; }
+  float* x_sums(int64_t m) const {
+    return has_shift(w) ? scratch + layout.x_floats + m * layout.runs * kLanes : nullptr;
+  }
+
   const Weight& w;
   const CodeTable& table;
   const Layout& layout;
-  int64_t n, rows;
-  const float* scales;  // [row][group]
-  const float* shifts;  // the same
-  const float* x;       // [block][m][kBlock]
-  const float* x_sums;  // [run][m][kLanes], or null if W has no shift
-  float* out;           // [m][kMostBatchRows]
+  float* scratch;
 };
-
-template <int kN, int kM>
-using Sums = std::array<std::array<Floats, kM>, kN>;
 
 // sums[n][m] += factors[n · pitch] · term(n, m)
 template <int kN, int kM, class Term>
-BITROOF_INLINE void add_scaled(Sums<kN, kM>& sums, const float* factors, int64_t pitch,
+BITROOF_INLINE void add_scaled(Sums<Floats, kN, kM>& sums, const float* factors, int64_t pitch,
                                const Term& term) {
   BITROOF_UNROLL
   for (int n = 0; n < kN; ++n) {
@@ -37,60 +36,33 @@ BITROOF_INLINE void add_scaled(Sums<kN, kM>& sums, const float* factors, int64_t
   }
 }
 
-// The end of a row is read from a copy if it is ragged, or if a codec would leave the buffer.
-using Tail = std::array<uint8_t, 2 * kBlock + 16>;
-
 // Rows [first, first + kN) of the batch, by kM rows of x.
 template <class Codec, int kM, int kN>
-BITROOF_INLINE void multiply_strip(const Batch& batch, const Codec& codec, int64_t first) {
+BITROOF_INLINE void multiply_strip(const Call& call, const Batch& batch, const Codec& codec,
+                                   int64_t first) {
   // Enough independent sums to hide the latency of a multiply-add.
   constexpr int kChains = kM == 1 ? 2 : 1;
-  const Weight& w = batch.w;
-  const int64_t block_bytes = codec.block_bytes();
-  const int64_t row_bytes = w.row_stride_bits / 8;
-  const int64_t last = batch.n + std::min(first + kN, batch.rows) - 1;
-  const bool overruns =
-      last * row_bytes + w.k / kBlock * block_bytes + Codec::kOverreach > w.code_bytes;
-  const int64_t in_place = std::max<int64_t>(w.k / kBlock - (overruns ? 1 : 0), 0);
-
-  std::array<const uint8_t*, kN> codes;
-  std::array<Tail, kN> tails;
-  BITROOF_UNROLL
-  for (int n = 0; n < kN; ++n) {
-    const int64_t row = std::min(batch.n + first + n, last);
-    codes[n] = static_cast<const uint8_t*>(w.codes) + row * row_bytes;
-    if (in_place == batch.layout.blocks) continue;
-    copy_codes(w, row, in_place * kBlock, w.k - in_place * kBlock, tails[n].data(), sizeof(Tail));
-  }
-  // Several short rows at once defeat the hardware's prefetcher, so fetch later rows in order.
-  const uint8_t* strip = codes[0];
-  int64_t ahead = std::max<int64_t>(kN * row_bytes, 4096);
-
+  using Reader = StripReader<kN, kBlock, Codec::kOverreach>;
+  const Weight& w = call.w;
+  typename Reader::Tails tails;
+  Reader reader(w, batch, first, codec.block_bytes(), tails);
   const int64_t groups = w.scale.values.cols;
   const int64_t group_step = groups > 1 ? 1 : 0;
   const float* scales = batch.scales + first * groups;
   const float* shifts = batch.shifts + first * groups;
-  const float* x = batch.x;
-  const float* x_sums = batch.x_sums;
-  const float* x_tail = x + in_place * kM * kBlock;
-  const float* x_end = x + batch.layout.blocks * kM * kBlock;
-  const int64_t run_floats = batch.layout.run_blocks * kM * kBlock;
-  int64_t offset = 0;
-  Sums<kN, kM> totals{};
+  const float* x = call.inputs(batch.m);
+  const float* x_sums = call.x_sums(batch.m);
+  const float* x_end = x + call.layout.units * kM * kBlock;
+  const int64_t run_floats = call.layout.run_units * kM * kBlock;
+  Sums<Floats, kN, kM> totals{};
   do {
-    std::array<Sums<kN, kM>, kChains> sums{};
+    std::array<Sums<Floats, kN, kM>, kChains> sums{};
     const float* run_end = x + std::min(run_floats, x_end - x);
     do {
-      if (x == x_tail) [[unlikely]] {
-        BITROOF_UNROLL
-        for (int n = 0; n < kN; ++n) codes[n] = tails[n].data();
-        offset = 0;
-      }
-      prefetch(strip, ahead);
-      if (kN * block_bytes > 64) prefetch(strip, ahead + 64);
+      reader.begin_unit();
       BITROOF_UNROLL
       for (int n = 0; n < kN; ++n) {
-        const Block values = codec.decode(codes[n] + offset);
+        const Block values = codec.decode(reader.unit(n));
         BITROOF_UNROLL
         for (int64_t v = 0; v < kBlockVectors; ++v) {
           BITROOF_UNROLL
@@ -100,8 +72,7 @@ BITROOF_INLINE void multiply_strip(const Batch& batch, const Codec& codec, int64
           }
         }
       }
-      ahead += kN * block_bytes;
-      offset += block_bytes;
+      reader.end_unit();
       x += kM * kBlock;
     } while (x != run_end);
     add_scaled<kN, kM>(totals, scales, groups, [&](int n, int m) {
@@ -115,28 +86,24 @@ BITROOF_INLINE void multiply_strip(const Batch& batch, const Codec& codec, int64
     x_sums += int64_t{kM} * kLanes;
   } while (x != x_end);
 
-  BITROOF_UNROLL
-  for (int n = 0; n < kN; ++n) {
-    BITROOF_UNROLL
-    for (int m = 0; m < kM; ++m) {
-      batch.out[m * Layout::kMostBatchRows + first + n] =
-          sum_lanes(totals[n][m] * load_f32(Codec::kGains.data()));
-    }
-  }
+  for_each_sum<kN, kM>([&](int n, int m) {
+    batch.out[m * Layout::kMostBatchRows + first + n] =
+        sum_lanes(totals[n][m] * load_f32(Codec::kGains.data()));
+  });
 }
 
 template <class Codec, int kM>
-void multiply_batch(const Batch& batch) {
+void multiply_batch(const Call& call, const Batch& batch) {
   constexpr int kN = kM <= kRegisters / 8 ? 4 : 2;
-  const Codec codec(batch.table);
+  const Codec codec(call.table);
   for (int64_t first = 0; first < batch.rows; first += kN) {
-    multiply_strip<Codec, kM, kN>(batch, codec, first);
+    multiply_strip<Codec, kM, kN>(call, batch, codec, first);
   }
 }
 
 // What the kernel needs of one codec.
 struct Variant {
-  std::array<void (*)(const Batch&), Layout::kTileM> multiply;
+  std::array<void (*)(const Call&, const Batch&), Layout::kTileM> multiply;
   void (*into_slots)(float*, int64_t);
   Gains gains;
 };
@@ -165,7 +132,7 @@ inline void stage_x(const Problem& problem, const Layout& layout, const Variant&
     }
     for (int64_t run = 0, block = 0; has_shift(problem.w) && run < layout.runs; ++run) {
       Floats sum{};
-      for (; block < std::min((run + 1) * layout.run_blocks, layout.blocks); ++block) {
+      for (; block < std::min((run + 1) * layout.run_units, layout.units); ++block) {
         for (int64_t v = 0; v < kBlockVectors; ++v) {
           sum = sum + load_f32(x + (block * rows + m) * kBlock + v * kLanes);
         }
@@ -198,47 +165,21 @@ inline Status run(const Problem& problem, const Schedule& schedule, const Device
                   const Context& context) {
   const Weight& w = problem.w;
   const int64_t rows = problem.x.rows;
-  const Layout layout(w, rows, kLanes);
+  const Layout layout = Layout::of_floats(w, rows, kLanes);
   const float center = center_of_codes(problem);
   const CodeTable table(w, problem.x, center);
   const Variant& variant = choose_variant(w, table.kind, center);
 
-  auto* scratch = static_cast<float*>(context.scratch);
-  const auto x_at = [&](int64_t m) { return scratch + m * layout.blocks * kBlock; };
-  const auto sums_at = [&](int64_t m) {
-    return has_shift(w) ? x_at(rows) + m * layout.runs * kLanes : nullptr;
-  };
+  const Call call{w, table, layout, static_cast<float*>(context.scratch)};
   for (int64_t m = 0; m < rows; m += Layout::kTileM) {
-    stage_x(problem, layout, variant, m, std::min(Layout::kTileM, rows - m), x_at(m), sums_at(m));
+    stage_x(problem, layout, variant, m, std::min(Layout::kTileM, rows - m), call.inputs(m),
+            call.x_sums(m));
   }
-  if (general::has_huge_values(scratch, layout.x_floats)) {
+  if (general::has_huge_values(call.scratch, layout.x_floats)) {
     return general::run(problem, schedule, device, context);
   }
-
-  const int64_t tasks = ceil_div(w.n, schedule.tile_n);
-  run_tasks(context, schedule.split, tasks, [&](int64_t task, int64_t worker) {
-    float* scales = scratch + layout.shared_floats + worker * layout.worker_floats;
-    float* shifts = scales + layout.worker_floats / 2;
-    const int64_t groups = w.scale.values.cols;
-    const int64_t end = std::min(w.n, (task + 1) * schedule.tile_n);
-    Buffer<Layout::kTileM * Layout::kMostBatchRows> out;
-    for (int64_t n = task * schedule.tile_n; n < end; n += layout.batch_rows) {
-      const int64_t count = std::min(layout.batch_rows, end - n);
-      load_affines(w, table.step, {n, count, 0, groups}, scales, shifts);
-      for (int64_t i = 0; center != 0 && i < count * groups; ++i) shifts[i] += center * scales[i];
-      for (int64_t i = count * groups; i < round_up(count, Layout::kTileN) * groups; ++i) {
-        scales[i] = shifts[i] = 0;
-      }
-      for (int64_t m = 0; m < rows; m += Layout::kTileM) {
-        const int64_t tile_rows = std::min(Layout::kTileM, rows - m);
-        variant.multiply[tile_rows - 1](
-            {w, table, layout, n, count, scales, shifts, x_at(m), sums_at(m), out.data()});
-        for (int64_t i = 0; i < tile_rows; ++i) {
-          store_outputs(problem, m + i, n, count, &out[i * Layout::kMostBatchRows]);
-        }
-      }
-    }
-  });
+  stream_batches(problem, layout, table.step, center, schedule, context,
+                 [&](const Batch& batch) { variant.multiply[batch.x_rows - 1](call, batch); });
   return BITROOF_OK;
 }
 

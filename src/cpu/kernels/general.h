@@ -50,7 +50,7 @@ inline void run_tile(const Problem& problem, const CodeTable& table, int64_t fir
   const Weight& w = problem.w;
   const int64_t rows = std::min(kGeneralTileM, problem.x.rows - first_m);
   const int64_t cols = std::min(kGeneralTileN, w.n - first_n);
-  Decoder decoder(w, table);
+  Decoder decoder(w, table, kNextRowsAhead * w.row_stride_bits / 8);
   Buffer<kGeneralTileM * kPitch> x;
   Buffer<kStripRows * kPitch> weights;
   std::array<double, kGeneralTileM * kGeneralTileN> sums;

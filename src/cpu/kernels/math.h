@@ -70,6 +70,15 @@ inline double sum_of_squares(const float* values, int64_t count) {
   return double{scaled_by(gain)} / gain / gain;
 }
 
+inline float inner_product(const float* a, const float* b, int64_t count) {
+  Floats lanes{};
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) lanes = mul_add(load_f32(a + i), load_f32(b + i), lanes);
+  float sum = sum_lanes(lanes);
+  for (; i < count; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
 // e^x within 2 units in the last place; at least 2^-124, and infinite where it overflows.
 BITROOF_INLINE Floats exponential(Floats x) {
   constexpr float kLn2High = 0x1.62e4p-1F;  // short enough that its multiples are exact

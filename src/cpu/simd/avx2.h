@@ -101,6 +101,10 @@ BITROOF_INLINE Ints splat_int(int32_t value) { return {_mm256_set1_epi32(value)}
 BITROOF_INLINE Ints operator+(Ints a, Ints b) { return {_mm256_add_epi32(a.raw, b.raw)}; }
 BITROOF_INLINE Ints operator-(Ints a, Ints b) { return {_mm256_sub_epi32(a.raw, b.raw)}; }
 BITROOF_INLINE Ints operator&(Ints a, Ints b) { return {_mm256_and_si256(a.raw, b.raw)}; }
+BITROOF_INLINE Ints operator^(Ints a, Ints b) { return {_mm256_xor_si256(a.raw, b.raw)}; }
+BITROOF_INLINE Ints load_bytes(const void* source) {
+  return {_mm256_loadu_si256(static_cast<const __m256i*>(source))};
+}
 template <int kBits>
 BITROOF_INLINE Ints shift_left(Ints a) {
   return {_mm256_slli_epi32(a.raw, kBits)};

@@ -88,6 +88,8 @@ BITROOF_INLINE Ints splat_int(int32_t value) { return {_mm512_set1_epi32(value)}
 BITROOF_INLINE Ints operator+(Ints a, Ints b) { return {_mm512_add_epi32(a.raw, b.raw)}; }
 BITROOF_INLINE Ints operator-(Ints a, Ints b) { return {_mm512_sub_epi32(a.raw, b.raw)}; }
 BITROOF_INLINE Ints operator&(Ints a, Ints b) { return {_mm512_and_si512(a.raw, b.raw)}; }
+BITROOF_INLINE Ints operator^(Ints a, Ints b) { return {_mm512_xor_si512(a.raw, b.raw)}; }
+BITROOF_INLINE Ints load_bytes(const void* source) { return {_mm512_loadu_si512(source)}; }
 template <int kBits>
 BITROOF_INLINE Ints shift_left(Ints a) {
   return {_mm512_slli_epi32(a.raw, kBits)};

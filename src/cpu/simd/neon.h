@@ -81,6 +81,10 @@ BITROOF_INLINE Ints operator-(Ints a, Ints b) {
   return from_words(vsubq_u32(as_words(a), as_words(b)));
 }
 BITROOF_INLINE Ints operator&(Ints a, Ints b) { return {vandq_s32(a.raw, b.raw)}; }
+BITROOF_INLINE Ints operator^(Ints a, Ints b) { return {veorq_s32(a.raw, b.raw)}; }
+BITROOF_INLINE Ints load_bytes(const void* source) {
+  return {vreinterpretq_s32_u8(vld1q_u8(static_cast<const uint8_t*>(source)))};
+}
 template <int kBits>
 BITROOF_INLINE Ints shift_left(Ints a) {
   return {vshlq_n_s32(a.raw, kBits)};

@@ -95,6 +95,12 @@ BITROOF_INLINE Ints operator-(Ints a, Ints b) {
 BITROOF_INLINE Ints operator&(Ints a, Ints b) {
   return ints_from([&](int i) { return a.lanes[i] & b.lanes[i]; });
 }
+BITROOF_INLINE Ints operator^(Ints a, Ints b) {
+  return ints_from([&](int i) { return a.lanes[i] ^ b.lanes[i]; });
+}
+BITROOF_INLINE Ints load_bytes(const void* source) {
+  return read_unaligned<Ints>(static_cast<const uint8_t*>(source));
+}
 template <int kBits>
 BITROOF_INLINE Ints shift_left(Ints a) {
   return ints_from([&](int i) { return static_cast<uint32_t>(a.lanes[i]) << kBits; });
