@@ -4,7 +4,7 @@ set(cuda_options --compress-mode=size --diag-suppress=128,177)
 
 target_sources(bitroof_core PRIVATE
   backend.cpp device.cpp launch.cpp
-  add_parts.cu align.cu dequantize.cu general.cu transform.cu
+  add_parts.cu align.cu dequantize.cu general.cu sum_rows.cu transform.cu
   gemv/schedule.cpp gemv/kernel.cu
   few_rows/schedule.cpp few_rows/bf16.cu few_rows/f16.cu)
 target_compile_definitions(bitroof_core PRIVATE BITROOF_WITH_CUDA)

@@ -27,6 +27,9 @@ Status run_wgmma(const Problem&, const Schedule&, const Device&, const Context&)
 // y = bias + the sum of `count` contiguous M × N matrices, of under 2^31 elements in all.
 Status add_parts(const Problem&, const float* parts, int count, const Device&, const Context&);
 
+// The sum of each row of int8 x, which has under 2^32 rows, aligned to 16 bytes.
+Status sum_rows(const Matrix& x, float* sums, const Device&, const Context&);
+
 Status prepare(const Preparation&, const Device&, const Context&);
 double prepare_cost_us(const Preparation&, const Device&);
 

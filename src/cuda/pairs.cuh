@@ -60,6 +60,13 @@ BITROOF_DEVICE float max_over_lanes(float value) {
   return value;
 }
 
+template <int kLanes>
+BITROOF_DEVICE float sum_over_lanes(float value) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+  return value;
+}
+
 BITROOF_DEVICE uint32_t min_over_lanes(uint32_t value) {
 #pragma unroll
   for (int step = 1; step < kWarpSize; step *= 2)

@@ -7,8 +7,8 @@
 
 #include <algorithm>
 
+#include "cuda/scalers.cuh"
 #include "cuda/wgmma/epilogue.cuh"
-#include "cuda/wgmma/scalers.cuh"
 
 namespace bitroof::cuda::wgmma {
 

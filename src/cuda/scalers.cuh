@@ -5,7 +5,7 @@
 #include "cuda/decoders/all.cuh"
 #include "cuda/factors.cuh"
 
-namespace bitroof::cuda::wgmma {
+namespace bitroof::cuda {
 
 // Serves the two rows of a quad. Its four lanes load and convert four spans at a time, one batch
 // ahead, and pass them round.
@@ -151,4 +151,4 @@ class RowScaler {
   uint32_t offsets_ = 0;
 };
 
-}  // namespace bitroof::cuda::wgmma
+}  // namespace bitroof::cuda
