@@ -81,7 +81,7 @@ BAD_VALUES = {
     "K at least 1": lambda: bitroof.quantize(ones(4, 0), "int8"),
     "group_size must be None for orbit4": lambda: quantize("orbit4", group_size=4),
     r"bias must have shape \[8\]": lambda: bitroof.Linear(int8(), ones(7)),
-    'activations must be "float"': lambda: bitroof.Linear(int8(), activations="int8"),
+    'need FP8 weights.*use "int8"': lambda: bitroof.Linear(int8(), activations="fp8"),
     "name must be one of cpu_": lambda: bitroof.testing.force_kernel("fast").__enter__(),
 }
 
@@ -148,7 +148,7 @@ BAD_CALLS = [
     (TypeError, "out_dtype must be a torch.dtype", lambda x: {"out_dtype": "float16"}),
     (ValueError, "scratch_limit must .*got -1", lambda x: {"scratch_limit": -1}),
     (TypeError, "scratch_limit must be an int", lambda x: {"scratch_limit": 1e6}),
-    (ValueError, "activations must be \"float\", got 'fp8'", lambda x: {"activations": "fp8"}),
+    (ValueError, "activations must be .*got 'int4'", lambda x: {"activations": "int4"}),
 ]
 BAD_OUTS = [
     (ValueError, "output must be 3 x 8, got 3 x 9", lambda x: {"out": x.new_empty(3, 9)}),

@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from bitroof.functional import Plan as Plan
     from bitroof.functional import linear as linear
     from bitroof.functional import plan as plan
+    from bitroof.functional import quantize_activations as quantize_activations
     from bitroof.module import Linear as Linear
     from bitroof.ops import cuda_architectures as cuda_architectures
     from bitroof.quantizers import FORMATS as FORMATS
     from bitroof.quantizers import quantize as quantize
+    from bitroof.shared_input import QuantizedActivations as QuantizedActivations
     from bitroof.transforms import ConvRot as ConvRot
     from bitroof.transforms import OrbitRotation as OrbitRotation
     from bitroof.transforms import Transform as Transform
@@ -27,10 +29,11 @@ _EXPORTS = {
     "checkpoints.loading": ["load"],
     "checkpoints.saving": ["save"],
     "convert": ["quantize_model"],
-    "functional": ["Plan", "linear", "plan"],
+    "functional": ["Plan", "linear", "plan", "quantize_activations"],
     "module": ["Linear"],
     "ops": ["cuda_architectures"],
     "quantizers": ["FORMATS", "quantize"],
+    "shared_input": ["QuantizedActivations"],
     "testing": [],
     "transforms": ["ConvRot", "OrbitRotation", "Transform"],
     "weight": ["Weight"],

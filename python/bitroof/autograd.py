@@ -19,11 +19,16 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx import Proxy
 
 from bitroof import ops
+from bitroof.activations import NO_INPUT_ACT, Steps, activate_backward
+from bitroof.layout import WEIGHT_ARGUMENTS
 
-_FIRST_TENSOR_OF_WEIGHT = 5  # after x, bias, out_dtype, scratch_limit and the layout
+_LAYOUT = 4  # after x, bias, out_dtype and scratch_limit
+_STEPS = _LAYOUT + WEIGHT_ARGUMENTS
 
 
 class _Linear(torch.autograd.Function):
+    """The gradient passes straight through a quantizer of activations."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -32,17 +37,21 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.layout = inputs[_FIRST_TENSOR_OF_WEIGHT - 1]
-        ctx.save_for_backward(*inputs[_FIRST_TENSOR_OF_WEIGHT:])
+        ctx.layout, ctx.input_act = inputs[_LAYOUT], Steps(*inputs[_STEPS:]).input_act
+        x = inputs[0] if ctx.input_act != NO_INPUT_ACT else None
+        ctx.save_for_backward(x, *inputs[_LAYOUT + 1 : _STEPS])
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if any(ctx.needs_input_grad[_FIRST_TENSOR_OF_WEIGHT:]):
+        if any(ctx.needs_input_grad[_LAYOUT:]):
             raise NotImplementedError("w is frozen, but one of its tensors requires a gradient")
         x_grad = bias_grad = None
         if ctx.needs_input_grad[0]:
-            x_grad = ops.input_gradient(grad, ctx.layout, *ctx.saved_tensors)
+            x, *tensors = ctx.saved_tensors
+            x_grad = ops.input_gradient(grad, ctx.layout, *tensors)
+            if x is not None:
+                x_grad = activate_backward(x_grad, x, ctx.input_act)
         if ctx.needs_input_grad[1]:
             bias_grad = grad[None].flatten(0, -2).sum(0, dtype=torch.float32)
         return x_grad, bias_grad, *[None] * (len(ctx.needs_input_grad) - 2)
@@ -78,6 +87,11 @@ def _choose_operator(x: Tensor, bias: Tensor | None) -> Any:
     return _Linear.apply if needs_gradient(x, bias) else ops.linear
 
 
+def may_need_gradient(x: Tensor, bias: Tensor | None) -> bool:
+    """Whether a gradient is needed now, or may be when a recorded graph runs."""
+    return _choose_operator(x, bias) is not ops.linear
+
+
 def run_linear(*call: Any) -> Tensor:
     """The hot path: Python's own checks run only once the operator has refused the call."""
     try:
@@ -101,13 +115,23 @@ def _batched(
     return torch.stack([function(*member(index)) for index in range(info.batch_size)]), 0
 
 
+def _batched_quantizer(
+    info: Any, dims: tuple[int | None, ...], x: Tensor, *rest: Any
+) -> tuple[tuple[Tensor, Tensor], tuple[int, int]]:
+    if dims[0] is None or any(dim is not None for dim in dims[1:]):
+        raise NotImplementedError("quantize_activations can be mapped over x only")
+    return ops.quantize_activations(x.movedim(dims[0], 0), *rest), (0, 0)
+
+
 def _register() -> torch.library.Library:
     library = torch.library.Library("bitroof", "FRAGMENT")
-    for name in ("linear", "linear_out", "input_gradient"):
+    quantizers = ("quantize_activations", "quantize_with_levels")
+    for name in ("linear", "linear_out", "input_gradient", *quantizers):
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     library.impl("differentiable_linear", _RecordedLinear.apply, "Autograd")
     for operator in (ops.linear, ops.input_gradient):
         torch.library.register_vmap(operator, partial(_batched, operator), lib=library)
+    torch.library.register_vmap(ops.quantize_activations, _batched_quantizer, lib=library)
     return library
 
 

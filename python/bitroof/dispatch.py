@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from bitroof import expand, ops, portable
-from bitroof.layout import Layout
+from bitroof.activations import INT8, Steps, empty_quantized
+from bitroof.layout import FLOAT_DTYPES, WEIGHT_ARGUMENTS, Layout
 
 PORTABLE_OPERATORS: dict[str, Callable[..., Any]] = {
     "linear": portable.linear,
@@ -21,6 +22,8 @@ PORTABLE_OPERATORS: dict[str, Callable[..., Any]] = {
     "plan": portable.plan,
     "dequantize": portable.dequantize,
     "transform": portable.transform,
+    "quantize_activations": portable.quantize_activations,
+    "quantize_with_levels": portable.quantize_with_levels,
 }
 
 _AUTOCAST_KEYS = {
@@ -48,9 +51,18 @@ def _fake_input_gradient(grad: Tensor, text: str, *parts: Any) -> Tensor:
     return grad.new_empty((*grad.shape[:-1], Layout.parse(text).k))
 
 
+def _fake_quantize_activations(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    _check_without_data(None, x, None, None, None, *rest)
+    return empty_quantized(x, Layout.parse(rest[0]).k, Steps(*rest[WEIGHT_ARGUMENTS:]).activations)
+
+
+def _fake_quantize_with_levels(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return empty_quantized(x, x.shape[-1], INT8)
+
+
 def _autocast(operator: Any, device_type: str, x: Tensor, *rest: Any) -> Any:
     """Casts x alone: torch.library.register_autocast would round the scales too."""
-    if x.is_floating_point() and x.dtype != torch.float64 and x.device.type == device_type:
+    if x.dtype in FLOAT_DTYPES and x.device.type == device_type:
         x = x.to(torch.get_autocast_dtype(device_type))
     torch.set_autocast_enabled(device_type, False)
     try:
@@ -70,6 +82,8 @@ def _register() -> torch.library.Library:
         torch.library.register_fake(operator, _fake_linear, lib=library)
     torch.library.register_fake(ops.linear_out, _check_without_data, lib=library)
     torch.library.register_fake(ops.input_gradient, _fake_input_gradient, lib=library)
+    torch.library.register_fake(ops.quantize_activations, _fake_quantize_activations, lib=library)
+    torch.library.register_fake(ops.quantize_with_levels, _fake_quantize_with_levels, lib=library)
     return library
 
 

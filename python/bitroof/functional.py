@@ -1,14 +1,21 @@
-"""bitroof.linear and bitroof.plan."""
+"""bitroof.linear, bitroof.quantize_activations and bitroof.plan."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from bitroof import lora as low_rank
 from bitroof import ops
-from bitroof.autograd import needs_gradient, run_linear
+from bitroof.activations import FLOAT, INPUT_ACTS, NO_INPUT_ACT, check_input_act
+from bitroof.activations import check_activations as check_activations
+from bitroof.autograd import may_need_gradient, needs_gradient, run_linear
+from bitroof.layout import FLOAT_DTYPES
+from bitroof.shared_input import QuantizedActivations, TransformIdentity, version_of
 from bitroof.weight import Weight
 
 
@@ -17,63 +24,182 @@ class Plan(NamedTuple):
     scratch_bytes: int
 
 
-def check_options(w: object, activations: object) -> None:
+def _check_weight(w: object) -> None:
     if not isinstance(w, Weight):
         raise TypeError(
             f"w must be a bitroof.Weight, as from bitroof.quantize, got {type(w).__name__}"
         )
-    check_activations(activations)
 
 
-def check_activations(activations: object) -> None:
-    if activations != "float":
-        raise ValueError(f'activations must be "float", got {activations!r}')
+def check_options(w: Weight, activations: object) -> None:
+    """Refuses now a mode that calls with this weight would refuse later."""
+    _check_weight(w)
+    mode = check_activations(activations)
+    if mode != FLOAT:
+        x = torch.empty(0, w.shape[1], dtype=torch.float32, device=w.device)
+        ops.call(ops.check_linear, None, x, None, None, None, *w.arguments, mode)
 
 
 def linear(
-    x: Tensor,
+    x: Tensor | QuantizedActivations,
     w: Weight,
     bias: Tensor | None = None,
     *,
     activations: str = "float",
+    input_act: str | None = None,
+    lora: Sequence[low_rank.Adapter] = (),
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     scratch_limit: int | None = None,
 ) -> Tensor:
-    """Returns `x @ W.T + bias`, of shape [..., N], summed in float32.
+    """Returns `input_act(x) @ W.T + bias`, of shape [..., N], summed in float32 or exactly.
 
     Args:
-        x: [..., K] in float16, bfloat16 or float32, with any strides.
+        x: [..., K] in float16, bfloat16 or float32, with any strides; or the result of
+            `quantize_activations`.
         w: The N x K weight.
         bias: [N], in any of the three dtypes.
-        activations: Must be "float".
+        activations: How each row of x enters the product: as it is ("float"), or quantized to
+            "int8", "fp8", or OrbitQuant's codebook of "orbit2" to "orbit8".
+        input_act: "gelu_tanh", or "swiglu" for an x of [..., 2K] that holds gate and then up.
+        lora: Adapters (down [r, K], up [N, r], strength). Each adds
+            `strength * input_act(x) @ down.T @ up.T`, from the unquantized, unrotated input.
         out: Receives the result. It may not overlap x, and gets no gradient.
         out_dtype: The result's dtype; by default that of `out`, or else of x.
         scratch_limit: The most temporary memory to use, in bytes; by default 64 MiB.
     """
-    check_options(w, activations)
-    if out is None:
+    if (
+        activations == "float"
+        and input_act is None
+        and out is None
+        and lora == ()
+        and type(w) is Weight
+        and type(x) is not QuantizedActivations
+    ):
         return run_linear(x, bias, out_dtype, scratch_limit, *w.arguments)
-    ops.check_call_types(x, bias, out_dtype, scratch_limit)
+
+    _check_weight(w)
+    adapters = low_rank.check_adapters(lora, w)
+    if not adapters and not isinstance(x, QuantizedActivations):
+        steps = check_activations(activations), check_input_act(input_act)
+        return _multiply(out, x, bias, out_dtype, scratch_limit, *w.arguments, *steps)
+
+    if not isinstance(x, QuantizedActivations):
+        ops.require_tensor("x", x)
+        x = _autocast(x) if out is None else x
+    elif out is not None and out_dtype is None:
+        ops.require_tensor("out", out)
+        out_dtype = out.dtype
+    if out is not None and low_rank.require_gradient(adapters):
+        raise ValueError("out cannot carry a gradient, but an adapter in lora requires one")
+    call = _operator_arguments(x, w, bias, activations, input_act, out_dtype, scratch_limit)
+    if adapters and isinstance(x, QuantizedActivations):
+        x, input_act = x.unchanged_source(), x.input_act
+    with _without_autocast(w.device.type):
+        y = _multiply(out, *call)
+        if not adapters:
+            return y
+        assert isinstance(x, Tensor)
+        if not (may_need_gradient(x, bias) or low_rank.require_gradient(adapters) or _is_traced()):
+            low_rank.add_in_place(y, x, INPUT_ACTS[input_act], adapters, scratch_limit)
+            return y
+        y = low_rank.added(y, x, INPUT_ACTS[input_act], adapters)
+        return y if out is None else out.copy_(y)
+
+
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
+def _is_autocast(device_type: str) -> bool:
+    return device_type != "meta" and torch.is_autocast_enabled(device_type)
+
+
+def _autocast(x: Tensor) -> Tensor:
+    kind = x.device.type
+    cast = _is_autocast(kind) and x.dtype in FLOAT_DTYPES
+    return x.to(torch.get_autocast_dtype(kind)) if cast else x
+
+
+def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]:
+    if _is_autocast(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return contextlib.nullcontext()
+
+
+def _multiply(out: Tensor | None, *call: Any) -> Tensor:
+    if out is None:
+        return run_linear(*call)
+    ops.check_call_types(*call[:4])
     ops.require_tensor("out", out)
-    if needs_gradient(x, bias) or needs_gradient(out, None):
+    if needs_gradient(call[0], call[1]) or needs_gradient(out, None):
         raise ValueError("out cannot carry a gradient, but x, bias or out requires one")
-    ops.call(ops.linear_out, out, x, bias, out_dtype, scratch_limit, *w.arguments)
+    ops.call(ops.linear_out, out, *call)
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(out)
     return out
 
 
+def _operator_arguments(
+    x: Tensor | QuantizedActivations,
+    w: Weight,
+    bias: Tensor | None,
+    activations: str,
+    input_act: str | None,
+    out_dtype: torch.dtype | None,
+    scratch_limit: int | None,
+) -> tuple[Any, ...]:
+    mode, act = check_activations(activations), check_input_act(input_act)
+    if not isinstance(x, QuantizedActivations):
+        ops.check_call_types(x, bias, out_dtype, scratch_limit)
+        return x, bias, out_dtype, scratch_limit, *w.arguments, mode, act
+
+    ops.check_call_types(x.source, bias, out_dtype, scratch_limit)
+    if activations not in ("float", x.activations):
+        raise ValueError(
+            f"activations must be {x.activations!r}, to which x was quantized, got {activations!r}"
+        )
+    if input_act is not None:
+        raise ValueError(
+            f"input_act must be None for a quantized x, got {input_act!r}: "
+            "give it to quantize_activations"
+        )
+    rest = (bias, out_dtype or x.dtype, scratch_limit, *w.arguments)
+    if x.transform.confirm(TransformIdentity.of(w)) and not may_need_gradient(x.source, None):
+        return x.codes, *rest, FLOAT, NO_INPUT_ACT, x.scale
+    return x.unchanged_source(), *rest, check_activations(x.activations), INPUT_ACTS[x.input_act]
+
+
+def quantize_activations(
+    x: Tensor, w: Weight, activations: str, *, input_act: str | None = None
+) -> QuantizedActivations:
+    """Quantizes x once for all the weights that have w's transform, such as those of Q, K and V.
+
+    `linear` and `Linear` take the result in place of x. The arguments are those of `linear`.
+    """
+    _check_weight(w)
+    ops.require_tensor("x", x)
+    mode, act = check_activations(activations), check_input_act(input_act)
+    if mode == FLOAT:
+        raise ValueError('activations must be "int8", "fp8" or "orbit2" to "orbit8", got "float"')
+    x = _autocast(x)
+    codes, scale = ops.call(ops.quantize_activations, x.detach(), *w.arguments, mode, act)
+    return QuantizedActivations(
+        codes, scale, activations, input_act, x, version_of(x), TransformIdentity.of(w)
+    )
+
+
 def plan(
-    x: Tensor,
+    x: Tensor | QuantizedActivations,
     w: Weight,
     bias: Tensor | None = None,
     *,
     activations: str = "float",
+    input_act: str | None = None,
     out_dtype: torch.dtype | None = None,
     scratch_limit: int | None = None,
 ) -> Plan:
     """The kernel that `linear` would run for these arguments, and the scratch it would take."""
-    check_options(w, activations)
-    ops.check_call_types(x, bias, out_dtype, scratch_limit)
-    return Plan(*ops.call(ops.plan, x, bias, out_dtype, scratch_limit, *w.arguments))
+    _check_weight(w)
+    call = _operator_arguments(x, w, bias, activations, input_act, out_dtype, scratch_limit)
+    return Plan(*ops.call(ops.plan, *call))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import array
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,6 +17,8 @@ SIGNED, UNSIGNED, E4M3, E5M2, TABLE = range(1, 6)
 NO_ROTATION, CONVROT, HADAMARD = range(3)
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+DEFAULT_SCRATCH_LIMIT = 64 << 20
 
 # How many weights are held as floats at once, wherever a weight is expanded or quantized.
 SLAB_ELEMENTS = 1 << 21
@@ -58,6 +62,22 @@ class Tensors(NamedTuple):
     column_scale: Tensor | None = None
     coarse_scale: Tensor | None = None
     coarse_shift: Tensor | None = None
+
+
+# How many of an operator's arguments stand for the weight: its layout and its tensors.
+WEIGHT_ARGUMENTS = 1 + len(Tensors._fields)
+
+
+def transform_digest(tensors: Tensors) -> str | None:
+    """Equal for equal gathers and column scales, so that calls need not read them to compare them.
+
+    None if there are none, or they have no data.
+    """
+    parts = [part for part in (tensors.gather, tensors.column_scale) if part is not None]
+    if not parts or parts[0].is_meta:
+        return None
+    values = torch.cat([part.detach().cpu().double() for part in parts])
+    return hashlib.sha256(array.array("d", values.tolist())).hexdigest()
 
 
 def ceil_div(count: int, step: int) -> int:

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from bitroof import ops
+from bitroof.activations import ACTIVATIONS
 from bitroof.autograd import run_linear
-from bitroof.functional import check_options
-from bitroof.layout import FLOAT_DTYPES, Layout, Tensors, as_integers
+from bitroof.functional import check_options, linear
+from bitroof.layout import FLOAT_DTYPES, Layout, Tensors, as_integers, transform_digest
+from bitroof.shared_input import QuantizedActivations
 from bitroof.transforms import checked_permutation
 from bitroof.weight import Weight, check_finite
 
@@ -25,14 +27,16 @@ class Linear(nn.Module):
     A bias that is an nn.Parameter stays one; any other becomes a buffer.
     """
 
+    activations: str
     bias: Tensor | None
+    _transform_digest: str | None = None
 
     def __init__(
         self, w: Weight, bias: Tensor | None = None, *, activations: str = "float"
     ) -> None:
         check_options(w, activations)
         super().__init__()
-        self.activations = activations
+        super().__setattr__("activations", activations)
         self._hold(w)
         if bias is not None:
             _check_bias(bias, w)
@@ -44,6 +48,7 @@ class Linear(nn.Module):
     def _hold(self, w: Weight) -> None:
         self.out_features, self.in_features = w.shape
         self._layout, self._dtype = w.arguments[0], w.dtype
+        self._transform_digest = w.transform_digest or transform_digest(w.tensors)
         for name, tensor in w.tensors._asdict().items():
             self.register_buffer(name, tensor)
 
@@ -51,9 +56,11 @@ class Linear(nn.Module):
     def weight(self) -> Weight:
         """A view of the present buffers. Assign a Weight of the same shape to replace them."""
         tensors = Tensors(*[getattr(self, name) for name in Tensors._fields])
-        return Weight(self._layout, tensors, self._dtype)
+        return Weight(self._layout, tensors, self._dtype, self._transform_digest)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "activations":
+            check_options(self.weight, value)
         # Not a property's setter, which Module.__setattr__ passes over for a Parameter.
         if name != "weight":
             return super().__setattr__(name, value)
@@ -62,12 +69,14 @@ class Linear(nn.Module):
             raise ValueError(f"weight must be {list(self.weight.shape)}, got {list(value.shape)}")
         self._hold(value)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor | QuantizedActivations) -> Tensor:
         # Module.__getattr__ would cost about half a microsecond for each tensor.
         buffers = self._buffers
         bias = self._parameters.get("bias", buffers.get("bias"))
         if bias is None and "bias" not in buffers:  # parametrized, or replicated by DataParallel
             bias = self.bias
+        if type(input) is QuantizedActivations:
+            return linear(input, self.weight, bias, activations=self.activations)
         return run_linear(
             input,
             bias,
@@ -82,12 +91,14 @@ class Linear(nn.Module):
             buffers["column_scale"],
             buffers["coarse_scale"],
             buffers["coarse_shift"],
+            ACTIVATIONS[self.activations],
         )
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, {self.weight.describe()}"
+            + ("" if self.activations == "float" else f", activations={self.activations}")
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -168,6 +179,7 @@ class Linear(nn.Module):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+        self._transform_digest = transform_digest(self.weight.tensors)
 
 
 def _same_values(given: Tensor, held: Tensor) -> bool:

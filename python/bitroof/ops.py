@@ -32,6 +32,9 @@ check_weight = torch.ops.bitroof.check_weight.default
 dequantize = torch.ops.bitroof.dequantize.default
 input_gradient = torch.ops.bitroof.input_gradient.default
 transform = torch.ops.bitroof.transform.default
+quantize_activations = torch.ops.bitroof.quantize_activations.default
+quantize_with_levels = torch.ops.bitroof.quantize_with_levels.default
+codebook = torch.ops.bitroof.codebook.default
 
 _EXCEPTIONS: dict[str, type[Exception]] = {
     "ValueError": ValueError,

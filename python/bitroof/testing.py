@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator
 
 import torch
@@ -16,6 +17,7 @@ _TABLE: tuple[str, ...] = tuple(
 )
 
 _forced: list[str] = []
+_planned: list[int] = []
 _portable_override: list[torch.library.Library] = []
 
 
@@ -42,6 +44,24 @@ def force_kernel(name: str) -> Iterator[None]:
     finally:
         _forced.pop()
         _select(_forced[-1] if _forced else None)
+
+
+@contextlib.contextmanager
+def plan_as(architecture: str) -> Iterator[None]:
+    """Makes every thread choose GPU kernels as an older device would, such as "sm_86".
+
+    The code that runs is still that compiled for the real device. CPU calls are not affected.
+    """
+    match = re.fullmatch(r"sm_(\d{2,3})a?", architecture) if isinstance(architecture, str) else None
+    if match is None or int(match[1]) < 75:
+        raise ValueError(f'architecture must be "sm_75" or a later one, got {architecture!r}')
+    _planned.append(int(match[1]))
+    try:
+        torch.ops.bitroof.plan_as(_planned[-1])
+        yield
+    finally:
+        _planned.pop()
+        torch.ops.bitroof.plan_as(_planned[-1] if _planned else 0)
 
 
 def _select(name: str | None) -> None:

@@ -19,6 +19,7 @@ from bitroof.layout import (
     UNSIGNED,
     Layout,
     Tensors,
+    transform_digest,
 )
 from bitroof.portable import to_float
 from bitroof.transforms import ROTATIONS, Transform
@@ -53,11 +54,15 @@ class Weight:
 
     requires_grad = False
     ndim = 2
+    transform_digest: str | None = None  # see layout.transform_digest
 
-    def __init__(self, layout: str, tensors: Tensors, dtype: torch.dtype) -> None:
+    def __init__(
+        self, layout: str, tensors: Tensors, dtype: torch.dtype, transform_digest: str | None = None
+    ) -> None:
         self.tensors = tensors
         self.arguments = (layout, *tensors)  # as the operators take them
         self.dtype = dtype  # of the dense matrix that this stands for
+        self.transform_digest = transform_digest
 
     @staticmethod
     def int8(
@@ -159,7 +164,7 @@ class Weight:
         _check_dense_dtype(target.dtype)
         options = {key: kwargs[key] for key in ("non_blocking", "copy") if key in kwargs}
         moved = (None if t is None else t.to(target.device, **options) for t in self.tensors)
-        return Weight(self.arguments[0], Tensors._make(moved), target.dtype)
+        return Weight(self.arguments[0], Tensors._make(moved), target.dtype, self.transform_digest)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The dense [N, K] matrix in the model's own basis; by default in `self.dtype`."""
@@ -338,4 +343,4 @@ def _wrap(
     if dtype is None:
         dtype = scale.dtype if scale.dtype in FLOAT_DTYPES else torch.float32
     _check_dense_dtype(dtype)
-    return Weight(layout.text, tensors, dtype)
+    return Weight(layout.text, tensors, dtype, transform_digest(tensors))

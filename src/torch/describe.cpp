@@ -3,9 +3,11 @@
 #include <torch/headeronly/core/ScalarType.h>
 
 #include <algorithm>
+#include <bit>
 #include <charconv>
 #include <functional>
 #include <numeric>
+#include <optional>
 
 #include "errors.h"
 
@@ -26,22 +28,29 @@ int32_t to_bitroof(int32_t dtype) {
   return dtype == kE8m0 ? BITROOF_E8M0 : 0;
 }
 
-// A run of bitroof_dtype values.
 struct Types {
-  int32_t first, last;
+  uint32_t set;  // a bit for each bitroof_dtype
   const char* names;
 };
 
-constexpr Types kFloats{BITROOF_F32, BITROOF_BF16, "float32, float16 or bfloat16"};
+template <bitroof_dtype... kTypes>
+constexpr uint32_t kSet = ((1U << kTypes) | ...);
+
+constexpr Types kFloats{kSet<BITROOF_F32, BITROOF_F16, BITROOF_BF16>,
+                        "float32, float16 or bfloat16"};
+constexpr Types kBytes{kSet<BITROOF_I8, BITROOF_U8>, "uint8 or int8"};
 constexpr Types kFactors{
-    BITROOF_F32, BITROOF_U8,
+    kFloats.set | kBytes.set | kSet<BITROOF_E4M3, BITROOF_E8M0>,
     "float32, float16, bfloat16, float8_e4m3fn, float8_e8m0fnu, int8 or uint8"};
-constexpr Types kBytes{BITROOF_I8, BITROOF_U8, "uint8 or int8"};
-constexpr Types kIndices{BITROOF_I32, BITROOF_I32, "int32"};
+constexpr Types kCentroids{kFloats.set | kSet<BITROOF_I8>, "float32, float16, bfloat16 or int8"};
+constexpr Types kRowCodes{kSet<BITROOF_I8, BITROOF_E4M3>, "int8 or float8_e4m3fn"};
+constexpr Types kFloat32{kSet<BITROOF_F32>, "float32"};
+constexpr Types kInt8{kSet<BITROOF_I8>, "int8"};
+constexpr Types kIndices{kSet<BITROOF_I32>, "int32"};
 
 int32_t checked_dtype(const char* name, int32_t torch_dtype, const Types& types) {
   const int32_t dtype = to_bitroof(torch_dtype);
-  if (dtype < types.first || dtype > types.last) {
+  if ((types.set >> dtype & 1) == 0) {
     fail("TypeError", name, " must be ", types.names, ", got ", dtype_name(torch_dtype));
   }
   return dtype;
@@ -144,55 +153,29 @@ void parse_layout(const std::string& text, Numbers&... numbers) {
   }
 }
 
+bitroof_transform describe_steps(const Tensor& gather, const Tensor& column_scale, int32_t rotation,
+                                 int64_t block, Device device) {
+  return {describe_vector("gather", gather, kIndices, device),
+          describe_vector("column_scale", column_scale, kFactors, device), rotation, block};
+}
+
 int64_t count_rows(Sizes leading) {
   return std::accumulate(leading.begin(), leading.end(), int64_t{1}, std::multiplies{});
 }
 
-}  // namespace
-
-bitroof_weight describe_weight(const WeightArguments& weight) {
-  bitroof_weight w{};
-  w.size = sizeof(w);
-  Groups fine;
-  Groups coarse;
-  int64_t rotation = 0;
-  int64_t block = 0;
-  parse_layout(weight.layout, w.n, w.k, w.bits, w.code_type, fine.rows, fine.cols,
-               w.shift_is_zero_point, coarse.rows, coarse.cols, rotation, block);
-  describe_codes(weight.codes, w);
-  const Device device = weight.codes.device();
-  w.table = describe_vector("centroids", weight.table, kFloats, device);
-  w.scale = describe_grid("scale", weight.scale, fine, device);
-  w.shift = describe_grid(w.shift_is_zero_point != 0 ? "zero_point" : "shift", weight.shift, fine,
-                          device);
-  if (is_one_number(w.shift)) {
-    const bitroof_matrix& one = w.shift.values;
-    w.shift.values = {one.data, one.dtype, w.scale.values.rows, w.scale.values.cols, 0, 0};
-  }
-  w.coarse_scale = describe_coarse("coarse_scale", weight.coarse_scale, coarse, device);
-  w.coarse_shift = describe_coarse("coarse_shift", weight.coarse_shift, coarse, device);
-  w.transform = describe_transform(weight.gather, weight.column_scale, rotation, block, device);
-  return w;
-}
-
-bitroof_transform describe_transform(const Tensor& gather, const Tensor& column_scale,
-                                     int64_t rotation, int64_t block, Device device) {
-  return {describe_vector("gather", gather, kIndices, device),
-          describe_vector("column_scale", column_scale, kFactors, device),
-          static_cast<int32_t>(rotation), block};
-}
-
-bitroof_vector describe_bias(const Tensor& bias, Device device) {
-  return describe_vector("bias", bias, kFloats, device);
-}
-
-std::optional<bitroof_matrix> describe_rows(const char* name, const Tensor& tensor, Device device) {
+// Nothing if no one stride steps through the rows.
+std::optional<bitroof_matrix> describe_rows(const char* name, const Tensor& tensor,
+                                            const Types& types, Device device) {
   check_placement(name, tensor, device);
   const Sizes sizes = tensor.sizes();
   const Sizes strides = tensor.strides();
   if (sizes.empty()) fail("ValueError", name, " must have at least one dimension, got a scalar");
-  bitroof_matrix matrix = describe_contiguous(name, tensor.leading_sizes(), sizes.back(),
-                                              tensor.dtype(), tensor.data());
+  bitroof_matrix matrix{tensor.data(),
+                        checked_dtype(name, tensor.dtype(), types),
+                        count_rows(tensor.leading_sizes()),
+                        sizes.back(),
+                        sizes.back(),
+                        1};
   if (matrix.rows == 0 || matrix.cols == 0) return matrix;
   if (matrix.cols > 1) matrix.col_stride = strides.back();
   int64_t inner_rows = 1;
@@ -205,13 +188,86 @@ std::optional<bitroof_matrix> describe_rows(const char* name, const Tensor& tens
   return matrix;
 }
 
-bitroof_matrix describe_contiguous(const char* name, Sizes leading, int64_t cols, int32_t dtype,
-                                   void* data) {
-  return {data, checked_dtype(name, dtype, kFloats), count_rows(leading), cols, cols, 1};
+bitroof_matrix describe_or_copy(const char* name, Tensor& tensor, const Types& types,
+                                Device device) {
+  if (const auto rows = describe_rows(name, tensor, types, device)) return *rows;
+  tensor = tensor.contiguous_copy();
+  return describe_rows(name, tensor, types, device).value_or(bitroof_matrix{});
+}
+
+}  // namespace
+
+bitroof_weight describe_weight(const WeightArguments& weight) {
+  bitroof_weight w{};
+  w.size = sizeof(w);
+  Groups fine;
+  Groups coarse;
+  int32_t rotation = 0;
+  int64_t block = 0;
+  parse_layout(weight.layout, w.n, w.k, w.bits, w.code_type, fine.rows, fine.cols,
+               w.shift_is_zero_point, coarse.rows, coarse.cols, rotation, block);
+  describe_codes(weight.codes, w);
+  const Device device = weight.codes.device();
+  w.table = describe_vector("centroids", weight.table, kCentroids, device);
+  w.scale = describe_grid("scale", weight.scale, fine, device);
+  w.shift = describe_grid(w.shift_is_zero_point != 0 ? "zero_point" : "shift", weight.shift, fine,
+                          device);
+  if (is_one_number(w.shift)) {
+    const bitroof_matrix& one = w.shift.values;
+    w.shift.values = {one.data, one.dtype, w.scale.values.rows, w.scale.values.cols, 0, 0};
+  }
+  w.coarse_scale = describe_coarse("coarse_scale", weight.coarse_scale, coarse, device);
+  w.coarse_shift = describe_coarse("coarse_shift", weight.coarse_shift, coarse, device);
+  w.transform = describe_steps(weight.gather, weight.column_scale, rotation, block, device);
+  return w;
+}
+
+bitroof_transform describe_transform(const TransformArguments& transform, Device device) {
+  return describe_steps(transform.gather, transform.column_scale, transform.rotation,
+                        transform.block, device);
+}
+
+bitroof_vector describe_bias(const Tensor& bias, Device device) {
+  return describe_vector("bias", bias, kFloats, device);
+}
+
+bitroof_matrix describe_input(Tensor& x, Device device) {
+  return describe_or_copy("x", x, kFloats, device);
+}
+
+bitroof_matrix describe_row_codes(Tensor& codes, Device device) {
+  return describe_or_copy("quantized x", codes, kRowCodes, device);
+}
+
+bitroof_vector describe_row_scales(Tensor& scales, Sizes leading, Device device) {
+  const bitroof_matrix column = describe_or_copy("x_scale", scales, kFloat32, device);
+  if (column.cols != 1 || !std::ranges::equal(scales.leading_sizes(), leading)) {
+    fail("ValueError", "x_scale must have x's leading dimensions ", to_string(leading),
+         " and one column, got shape ", to_string(scales.sizes()));
+  }
+  return {present_data("x_scale", scales), column.dtype, column.rows, column.row_stride};
+}
+
+void describe_levels(const Tensor& boundaries, const Tensor& levels, Device device,
+                     bitroof_quantize_args& args) {
+  check_placement("boundaries", boundaries, device);
+  check_placement("levels", levels, device);
+  args.boundaries = describe_vector("boundaries", boundaries, kFloat32, device);
+  args.levels = describe_vector("levels", levels, kInt8, device);
+  const auto count = static_cast<uint64_t>(args.levels.length);
+  args.activations = std::countr_zero(count);  // ORBITb has the value b
+  if (!std::has_single_bit(count) || args.activations < BITROOF_ACTIVATIONS_ORBIT2 ||
+      args.activations > BITROOF_ACTIVATIONS_ORBIT8) {
+    fail("ValueError", "levels must have 4, 8, ... or 256 values, got ", count);
+  }
+}
+
+bitroof_matrix describe_result(Sizes leading, int64_t cols, int32_t dtype) {
+  return {nullptr, checked_dtype("out_dtype", dtype, kFloats), count_rows(leading), cols, cols, 1};
 }
 
 bitroof_matrix describe_out(const Tensor& out, Sizes leading, Device device) {
-  std::optional<bitroof_matrix> matrix = describe_rows("out", out, device);
+  std::optional<bitroof_matrix> matrix = describe_rows("out", out, kFloats, device);
   if (!std::ranges::equal(out.leading_sizes(), leading)) {
     fail("ValueError", "out must have x's leading dimensions ", to_string(leading), ", got shape ",
          to_string(out.sizes()));

@@ -2,7 +2,6 @@
 // ranks, torch's dtypes and layouts.
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include "bitroof.h"
@@ -18,17 +17,31 @@ struct WeightArguments {
 
 bitroof_weight describe_weight(const WeightArguments& weight);
 
-bitroof_transform describe_transform(const Tensor& gather, const Tensor& column_scale,
-                                     int64_t rotation, int64_t block, Device device);
+struct TransformArguments {
+  Tensor gather, column_scale;
+  int32_t rotation = 0;
+  int64_t block = 0;
+};
+
+bitroof_transform describe_transform(const TransformArguments& transform, Device device);
 
 bitroof_vector describe_bias(const Tensor& bias, Device device);
 
-// A float tensor [..., cols] as a matrix; nothing if no one stride steps through its rows.
-std::optional<bitroof_matrix> describe_rows(const char* name, const Tensor& tensor, Device device);
+// A float tensor [..., cols] as a matrix. If its rows are unevenly spaced, x becomes a copy.
+bitroof_matrix describe_input(Tensor& x, Device device);
 
-// The matrix of a contiguous float tensor [*leading, cols] at `data`.
-bitroof_matrix describe_contiguous(const char* name, Sizes leading, int64_t cols, int32_t dtype,
-                                   void* data);
+// The same for quantized rows.
+bitroof_matrix describe_row_codes(Tensor& codes, Device device);
+
+// The scales [*leading, 1] of quantized rows, copied if they are unevenly spaced.
+bitroof_vector describe_row_scales(Tensor& scales, Sizes leading, Device device);
+
+// A caller's own codebook for activations.
+void describe_levels(const Tensor& boundaries, const Tensor& levels, Device device,
+                     bitroof_quantize_args& args);
+
+// A contiguous result [*leading, cols] that has no memory yet.
+bitroof_matrix describe_result(Sizes leading, int64_t cols, int32_t dtype);
 
 // A caller's tensor that is to receive one row for each of `leading`.
 bitroof_matrix describe_out(const Tensor& out, Sizes leading, Device device);

@@ -2,13 +2,13 @@
 // implementations, and bitroof/autograd.py their gradients.
 #include <torch/csrc/stable/library.h>
 
-#include <atomic>
+#include <algorithm>
 #include <optional>
 #include <string>
 
+#include "context.h"
 #include "describe.h"
 #include "errors.h"
-#include "torch_cuda.h"
 
 namespace bitroof::binding {
 namespace {
@@ -24,6 +24,10 @@ class Stack {
   T take() {
     return stable::to<T>(*next_++);
   }
+  // Saturates, so that a wild number cannot wrap into a valid one.
+  int32_t small_int() {
+    return static_cast<int32_t>(std::clamp<int64_t>(take<int64_t>(), INT32_MIN, INT32_MAX));
+  }
   Tensor tensor() { return Tensor(take<AtenTensorHandle>()); }
   Tensor optional_tensor() {
     return Tensor(take<std::optional<AtenTensorHandle>>().value_or(nullptr));
@@ -33,72 +37,20 @@ class Stack {
             optional_tensor(),   optional_tensor(), optional_tensor(),
             optional_tensor(),   optional_tensor(), optional_tensor()};
   }
+  TransformArguments transform() {
+    return {optional_tensor(), optional_tensor(), small_int(), take<int64_t>()};
+  }
 
  private:
   StableIValue* next_;
 };
 
-using GetStream = AOTITorchError (*)(int32_t device_index, void** stream);
-
-GetStream cuda_stream_getter() {
-  static const auto getter =
-      reinterpret_cast<GetStream>(find_in_torch_cuda("aoti_torch_get_current_cuda_stream"));
-  return getter;
-}
-
-bool has_cuda_kernels() {
-  return *bitroof_cuda_architectures() != '\0' && cuda_stream_getter() != nullptr;
-}
-
-std::atomic<const char*> forced_kernel = nullptr;
-
-void parallel_for(void* failed, int64_t count, ParallelFunc body, void* closure) {
-  if (torch_parallel_for(0, count, 1, body, closure) != AOTI_TORCH_SUCCESS) {
-    *static_cast<bool*>(failed) = true;
-  }
-}
-
-// Torch's current stream or its threads, for one call on one device.
-class Context {
- public:
-  explicit Context(Device device) {
-    context_.size = sizeof(context_);
-    context_.kernel = forced_kernel.load(std::memory_order_relaxed);
-    if (device.type == aoti_torch_device_type_cpu()) {
-      uint32_t threads = 1;
-      torch_get_num_threads(&threads);
-      context_.parallel_for = parallel_for;
-      context_.pool = &threads_failed_;
-      context_.threads = static_cast<int32_t>(threads);
-      return;
-    }
-    context_.backend = BITROOF_CUDA;
-    context_.device = device.index;
-    if (device.type != aoti_torch_device_type_cuda() || !has_cuda_kernels() ||
-        cuda_stream_getter()(device.index, &context_.stream) != AOTI_TORCH_SUCCESS) {
-      fail("RuntimeError", "could not get torch's current stream on ", to_string(device));
-    }
-  }
-  Context(const Context&) = delete;
-  Context& operator=(const Context&) = delete;
-
-  bitroof_context* get() { return &context_; }
-
-  void finish(bitroof_status status) const {
-    check(status);
-    if (threads_failed_) fail("RuntimeError", "torch could not run the kernel on its threads");
-  }
-
- private:
-  bitroof_context context_{};
-  bool threads_failed_ = false;
-};
-
-// x as a matrix, by way of a copy if its rows are unevenly spaced.
-bitroof_matrix describe_input(Tensor& x, Device device) {
-  if (const auto rows = describe_rows("x", x, device)) return *rows;
-  x = x.contiguous_copy();
-  return describe_contiguous("x", x.leading_sizes(), x.sizes().back(), x.dtype(), x.data());
+bitroof_linear_args take_steps(Stack& stack) {
+  bitroof_linear_args args{};
+  args.size = sizeof(args);
+  args.activations = stack.small_int();
+  args.input_act = stack.small_int();
+  return args;
 }
 
 // The arguments that linear, linear_out, plan and check_linear share.
@@ -111,16 +63,21 @@ class Call {
         scratch_limit_(
             stack.take<std::optional<int64_t>>().value_or(BITROOF_DEFAULT_SCRATCH_LIMIT)),
         tensors_(stack.weight()),
+        args_(take_steps(stack)),
+        x_scale_(stack.optional_tensor()),
         device_(tensors_.codes.device()),
         weight_(describe_weight(tensors_)) {
     if (scratch_limit_ < 0) {
       fail("ValueError", "scratch_limit must not be negative, got ", scratch_limit_);
     }
-    args_.size = sizeof(args_);
-    args_.x = describe_input(x_, device_);
+    if (x_scale_) {
+      args_.x = describe_row_codes(x_, device_);
+      args_.x_scale = describe_row_scales(x_scale_, x_.leading_sizes(), device_);
+    } else {
+      args_.x = describe_input(x_, device_);
+    }
     args_.bias = describe_bias(bias_, device_);
-    args_.y = describe_contiguous("out_dtype", x_.leading_sizes(), weight_.n,
-                                  out_dtype_.value_or(x_.dtype()), nullptr);
+    args_.y = describe_result(x_.leading_sizes(), weight_.n, out_dtype_.value_or(x_.dtype()));
   }
 
   void write_to(const Tensor& out) {
@@ -173,9 +130,10 @@ class Call {
   std::optional<int32_t> out_dtype_;
   int64_t scratch_limit_;
   WeightArguments tensors_;
+  bitroof_linear_args args_;
+  Tensor x_scale_;
   Device device_;
   bitroof_weight weight_;
-  bitroof_linear_args args_{};
 };
 
 void linear(Stack stack, StableIValue* results) {
@@ -223,12 +181,9 @@ void dequantize(Stack stack, StableIValue* results) {
 
 void transform(Stack stack, StableIValue* results) {
   Tensor x = stack.tensor();
-  const Tensor gather = stack.optional_tensor();
-  const Tensor column_scale = stack.optional_tensor();
-  const auto rotation = stack.take<int64_t>();
-  const auto block = stack.take<int64_t>();
+  const TransformArguments tensors = stack.transform();
   const Device device = x.device();
-  const bitroof_transform steps = describe_transform(gather, column_scale, rotation, block, device);
+  const bitroof_transform steps = describe_transform(tensors, device);
   const bitroof_matrix source = describe_input(x, device);
   Tensor out = Tensor::empty(x.leading_sizes(), source.cols, x.dtype(), device);
   const bitroof_matrix matrix = describe_out(out, x.leading_sizes(), device);
@@ -237,15 +192,73 @@ void transform(Stack stack, StableIValue* results) {
   results[0] = stable::from(out.release());
 }
 
+// Gives codes [..., k] and scales [..., 1]. The codes' rows are aligned, as tuned kernels need.
+void quantize_rows(const Tensor& x, int64_t k, const bitroof_transform& transform,
+                   bitroof_quantize_args args, StableIValue* results) {
+  constexpr int64_t kRowAlignment = 16;
+  const int64_t pitch = (k + kRowAlignment - 1) / kRowAlignment * kRowAlignment;
+  const int32_t dtype = args.activations == BITROOF_ACTIVATIONS_FP8
+                            ? aoti_torch_dtype_float8_e4m3fn()
+                            : aoti_torch_dtype_int8();
+  const Device device = x.device();
+  Tensor codes = Tensor::empty_rows(x.leading_sizes(), k, pitch, dtype, device);
+  Tensor scales = Tensor::empty(x.leading_sizes(), 1, aoti_torch_dtype_float32(), device);
+  args.size = sizeof(args);
+  args.codes = describe_row_codes(codes, device);
+  args.scale = describe_row_scales(scales, x.leading_sizes(), device);
+  Context context(device);
+  context.finish(bitroof_quantize_activations(context.get(), &transform, &args));
+  results[0] = stable::from(codes.release());
+  results[1] = stable::from(scales.release());
+}
+
+void quantize_activations(Stack stack, StableIValue* results) {
+  Tensor x = stack.tensor();
+  const WeightArguments tensors = stack.weight();
+  const bitroof_weight weight = describe_weight(tensors);
+  bitroof_linear_args product = take_steps(stack);
+  product.x = describe_input(x, tensors.codes.device());
+  product.y = describe_result(x.leading_sizes(), weight.n, x.dtype());
+  check(bitroof_validate(&weight, &product));
+  bitroof_quantize_args args{};
+  args.x = product.x;
+  args.input_act = product.input_act;
+  args.activations = product.activations;
+  quantize_rows(x, weight.k, weight.transform, args, results);
+}
+
+void quantize_with_levels(Stack stack, StableIValue* results) {
+  Tensor x = stack.tensor();
+  const TransformArguments steps = stack.transform();
+  const Tensor boundaries = stack.tensor();
+  const Tensor levels = stack.tensor();
+  bitroof_quantize_args args{};
+  args.epsilon = static_cast<float>(stack.take<double>());
+  args.x = describe_input(x, x.device());
+  describe_levels(boundaries, levels, x.device(), args);
+  quantize_rows(x, args.x.cols, describe_transform(steps, x.device()), args, results);
+}
+
+void codebook(Stack stack, StableIValue* results) {
+  const auto k = stack.take<int64_t>();
+  const int32_t bits = stack.small_int();
+  Tensor centroids = Tensor::empty({}, int64_t{1} << std::clamp(bits, 0, 8),
+                                   aoti_torch_dtype_float64(), {aoti_torch_device_type_cpu(), -1});
+  check(bitroof_codebook(k, bits, static_cast<double*>(centroids.mutable_data())));
+  results[0] = stable::from(centroids.release());
+}
+
 void kernel_name(Stack stack, StableIValue* results) {
-  const char* name = bitroof_kernel_name(static_cast<int32_t>(stack.take<int64_t>()));
+  const char* name = bitroof_kernel_name(stack.small_int());
   results[0] = stable::from(std::string(name != nullptr ? name : ""));
 }
 
 void force_kernel(Stack stack, StableIValue* /*results*/) {
-  const auto row = static_cast<int32_t>(stack.take<int64_t>());
-  forced_kernel = row < 0 ? nullptr : bitroof_kernel_name(row);
+  const int32_t row = stack.small_int();
+  Context::force_kernel(row < 0 ? nullptr : bitroof_kernel_name(row));
 }
+
+void plan_as(Stack stack, StableIValue* /*results*/) { Context::plan_as(stack.small_int()); }
 
 void cuda_architectures(Stack /*stack*/, StableIValue* results) {
   results[0] = stable::from(std::string(bitroof_cuda_architectures()));
@@ -266,6 +279,8 @@ void add_kernels(stable::StableLibrary& library) {
   library.impl("plan", boxed<plan>);
   library.impl("dequantize", boxed<dequantize>);
   library.impl("transform", boxed<transform>);
+  library.impl("quantize_activations", boxed<quantize_activations>);
+  library.impl("quantize_with_levels", boxed<quantize_with_levels>);
 }
 
 }  // namespace
@@ -276,8 +291,11 @@ STABLE_TORCH_LIBRARY(bitroof, library) {
       "str layout, Tensor codes, Tensor scale, Tensor? shift=None, Tensor? table=None, "
       "Tensor? gather=None, Tensor? column_scale=None, Tensor? coarse_scale=None, "
       "Tensor? coarse_shift=None";
-  const std::string call =
-      "Tensor x, Tensor? bias, ScalarType? out_dtype, int? scratch_limit, " + weight;
+  const std::string steps = ", int activations=0, int input_act=0";
+  const std::string call = "Tensor x, Tensor? bias, ScalarType? out_dtype, int? scratch_limit, " +
+                           weight + steps + ", Tensor? x_scale=None";
+  const std::string transformed =
+      "Tensor x, Tensor? gather, Tensor? column_scale, int rotation, int block";
   library.def(("linear(" + call + ") -> Tensor").c_str());
   library.def(("differentiable_linear(" + call + ") -> Tensor").c_str());
   library.def(("linear_out(Tensor(a!) out, " + call + ") -> ()").c_str());
@@ -286,9 +304,14 @@ STABLE_TORCH_LIBRARY(bitroof, library) {
   library.def(("check_weight(" + weight + ") -> ()").c_str());
   library.def(("dequantize(" + weight + ") -> Tensor").c_str());
   library.def(("input_gradient(Tensor grad, " + weight + ") -> Tensor").c_str());
+  library.def(("transform(" + transformed + ") -> Tensor").c_str());
   library.def(
-      "transform(Tensor x, Tensor? gather, Tensor? column_scale, int rotation, int block) "
-      "-> Tensor");
+      ("quantize_activations(Tensor x, " + weight + steps + ") -> (Tensor, Tensor)").c_str());
+  library.def(("quantize_with_levels(" + transformed +
+               ", Tensor boundaries, Tensor levels, float epsilon) -> (Tensor, Tensor)")
+                  .c_str());
+  library.def("codebook(int k, int bits) -> Tensor");
+  library.def("plan_as(int architecture) -> ()");
   library.def("kernel_name(int row) -> str");
   library.def("force_kernel(int row) -> ()");
   library.def("cuda_architectures() -> str");
@@ -298,6 +321,8 @@ STABLE_TORCH_LIBRARY(bitroof, library) {
 STABLE_TORCH_LIBRARY_IMPL(bitroof, CompositeExplicitAutograd, library) {
   library.impl("check_linear", boxed<check_linear>);
   library.impl("check_weight", boxed<check_weight>);
+  library.impl("codebook", boxed<codebook>);
+  library.impl("plan_as", boxed<plan_as>);
   library.impl("kernel_name", boxed<kernel_name>);
   library.impl("force_kernel", boxed<force_kernel>);
   library.impl("cuda_architectures", boxed<cuda_architectures>);

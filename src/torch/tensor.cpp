@@ -49,7 +49,8 @@ Tensor::Tensor(AtenTensorHandle handle) : handle_(handle) {
   strides_ = {strides, static_cast<size_t>(rank)};
 }
 
-Tensor Tensor::empty(Sizes leading, int64_t last, int32_t dtype, Device device) {
+Tensor Tensor::empty_rows(Sizes leading, int64_t last, int64_t pitch, int32_t dtype,
+                          Device device) {
   const size_t rank = leading.size() + 1;
   std::vector<int64_t> storage(2 * rank, 1);
   const std::span sizes = std::span(storage).first(rank);
@@ -57,7 +58,7 @@ Tensor Tensor::empty(Sizes leading, int64_t last, int32_t dtype, Device device) 
   std::ranges::copy(leading, sizes.begin());
   sizes.back() = last;
   for (size_t i = rank - 1; i > 0; --i)
-    strides[i - 1] = strides[i] * std::max<int64_t>(sizes[i], 1);
+    strides[i - 1] = strides[i] * std::max<int64_t>(i == rank - 1 ? pitch : sizes[i], 1);
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(static_cast<int64_t>(rank), sizes.data(), strides.data(), dtype,
                                device.type, device.index, &handle) != AOTI_TORCH_SUCCESS) {

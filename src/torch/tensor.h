@@ -30,7 +30,12 @@ class Tensor {
   explicit Tensor(AtenTensorHandle handle);
 
   // Contiguous and uninitialized, of shape [*leading, last].
-  static Tensor empty(Sizes leading, int64_t last, int32_t dtype, Device device);
+  static Tensor empty(Sizes leading, int64_t last, int32_t dtype, Device device) {
+    return empty_rows(leading, last, last, dtype, device);
+  }
+  // The same, with rows that are `pitch` elements apart.
+  static Tensor empty_rows(Sizes leading, int64_t last, int64_t pitch, int32_t dtype,
+                           Device device);
   [[nodiscard]] Tensor contiguous_copy() const;
 
   explicit operator bool() const { return handle_ != nullptr; }
