@@ -265,7 +265,7 @@ def test_a_model_that_disagrees_is_left_as_it_was(tmp_path):
     assert_refused(linears(device="cpu", a=b, b=b), tmp_path, "no a.bias")
     assert_refused(linears(device="cpu", a=a, b=b, c=b), tmp_path, "lacks 'c.weight'")
     assert_refused(linears(device="cpu", a=a, b=(32, 8)), tmp_path, "b.weight", "[32, 8]")
-    assert_refused(linears(a=a, b=b), tmp_path, "activations", activations="int8")
+    assert_refused(linears(a=a, b=b), tmp_path, "activations", activations="int4")
     int8 = {"a.weight": tensors["a.weight"], "a.SCB": torch.ones(8)}
     assert_refused(linears(a=b), write_folder(tmp_path / "bnb", int8), "a.weight", "LLM.int8")
 

@@ -43,7 +43,7 @@ def test_skip(skip, expected):
         ({}, "cannot quantize head: dense must be finite"),
         ({"skip": ["head", "haed"]}, "must match a module's name, got 'haed'"),
         ({"skip": "head", "format": "int1"}, "format must be one of"),
-        ({"skip": "head", "activations": "int8"}, "activations must be"),
+        ({"skip": "head", "activations": "int4"}, "activations must be"),
     ],
 )
 def test_an_error_leaves_the_model_unchanged(options, message):

@@ -24,6 +24,8 @@ from bitroof.layout import WEIGHT_ARGUMENTS
 
 _LAYOUT = 4  # after x, bias, out_dtype and scratch_limit
 _STEPS = _LAYOUT + WEIGHT_ARGUMENTS
+# What the operator's own __call__ forwards to, at the price of a Python frame.
+_plain_linear = getattr(ops.plain_linear, "_op", ops.plain_linear)
 
 
 class _Linear(torch.autograd.Function):
@@ -102,6 +104,20 @@ def run_linear(*call: Any) -> Tensor:
     return y
 
 
+def run_plain_linear(x: Tensor, bias: Tensor | None, weight: tuple[Any, ...]) -> Tensor:
+    """As `run_linear` without options, which are worth a microsecond to leave out."""
+    try:
+        operator = _choose_operator(x, bias)
+        if operator is ops.linear and not is_dynamo_compiling():
+            y: Tensor = _plain_linear(x, bias, *weight)
+        else:
+            y = operator(x, bias, None, None, *weight)
+    except (RuntimeError, AttributeError) as error:
+        ops.check_call_types(x, bias, None, None)
+        ops.reraise(error)
+    return y
+
+
 def _batched(
     function: Callable[..., Tensor], info: Any, dims: tuple[int | None, ...], *call: Any
 ) -> tuple[Tensor, int]:
@@ -126,10 +142,10 @@ def _batched_quantizer(
 def _register() -> torch.library.Library:
     library = torch.library.Library("bitroof", "FRAGMENT")
     quantizers = ("quantize_activations", "quantize_with_levels")
-    for name in ("linear", "linear_out", "input_gradient", *quantizers):
+    for name in ("linear", "plain_linear", "linear_out", "input_gradient", *quantizers):
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     library.impl("differentiable_linear", _RecordedLinear.apply, "Autograd")
-    for operator in (ops.linear, ops.input_gradient):
+    for operator in (ops.linear, ops.plain_linear, ops.input_gradient):
         torch.library.register_vmap(operator, partial(_batched, operator), lib=library)
     torch.library.register_vmap(ops.quantize_activations, _batched_quantizer, lib=library)
     return library

@@ -16,8 +16,14 @@ from bitroof import expand, ops, portable
 from bitroof.activations import INT8, Steps, empty_quantized
 from bitroof.layout import FLOAT_DTYPES, WEIGHT_ARGUMENTS, Layout
 
+
+def _plain_linear(x: Tensor, bias: Tensor | None, *weight: Any) -> Any:
+    return ops.linear(x, bias, None, None, *weight)
+
+
 PORTABLE_OPERATORS: dict[str, Callable[..., Any]] = {
     "linear": portable.linear,
+    "plain_linear": _plain_linear,
     "linear_out": portable.linear_out,
     "plan": portable.plan,
     "dequantize": portable.dequantize,
@@ -76,10 +82,11 @@ def _register() -> torch.library.Library:
     for name, function in {**PORTABLE_OPERATORS, "input_gradient": expand.input_gradient}.items():
         library.impl(name, function, "CompositeExplicitAutograd")
     library.impl("differentiable_linear", ops.linear, "CompositeExplicitAutograd")
-    for operator in (ops.linear, ops.differentiable_linear):
+    for operator in (ops.linear, ops.plain_linear, ops.differentiable_linear):
         for device_type, key in _AUTOCAST_KEYS.items():
             library.impl(operator, functools.partial(_autocast, operator, device_type), key)
-        torch.library.register_fake(operator, _fake_linear, lib=library)
+        fake = _plain_linear if operator is ops.plain_linear else _fake_linear
+        torch.library.register_fake(operator, fake, lib=library)
     torch.library.register_fake(ops.linear_out, _check_without_data, lib=library)
     torch.library.register_fake(ops.input_gradient, _fake_input_gradient, lib=library)
     torch.library.register_fake(ops.quantize_activations, _fake_quantize_activations, lib=library)

@@ -13,7 +13,7 @@ from bitroof import lora as low_rank
 from bitroof import ops
 from bitroof.activations import FLOAT, INPUT_ACTS, NO_INPUT_ACT, check_input_act
 from bitroof.activations import check_activations as check_activations
-from bitroof.autograd import may_need_gradient, needs_gradient, run_linear
+from bitroof.autograd import may_need_gradient, needs_gradient, run_linear, run_plain_linear
 from bitroof.layout import FLOAT_DTYPES
 from bitroof.shared_input import QuantizedActivations, TransformIdentity, version_of
 from bitroof.weight import Weight
@@ -72,11 +72,13 @@ def linear(
         activations == "float"
         and input_act is None
         and out is None
+        and out_dtype is None
+        and scratch_limit is None
         and lora == ()
         and type(w) is Weight
         and type(x) is not QuantizedActivations
     ):
-        return run_linear(x, bias, out_dtype, scratch_limit, *w.arguments)
+        return run_plain_linear(x, bias, w.arguments)
 
     _check_weight(w)
     adapters = low_rank.check_adapters(lora, w)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bitroof import ops
 from bitroof.activations import ACTIVATIONS
-from bitroof.autograd import run_linear
+from bitroof.autograd import run_linear, run_plain_linear
 from bitroof.functional import check_options, linear
 from bitroof.layout import FLOAT_DTYPES, Layout, Tensors, as_integers, transform_digest
 from bitroof.shared_input import QuantizedActivations
@@ -77,11 +77,7 @@ class Linear(nn.Module):
             bias = self.bias
         if type(input) is QuantizedActivations:
             return linear(input, self.weight, bias, activations=self.activations)
-        return run_linear(
-            input,
-            bias,
-            None,
-            None,
+        weight = (
             self._layout,
             buffers["codes"],
             buffers["scale"],
@@ -91,8 +87,10 @@ class Linear(nn.Module):
             buffers["column_scale"],
             buffers["coarse_scale"],
             buffers["coarse_shift"],
-            ACTIVATIONS[self.activations],
         )
+        if self.activations == "float":
+            return run_plain_linear(input, bias, weight)
+        return run_linear(input, bias, None, None, *weight, ACTIVATIONS[self.activations])
 
     def extra_repr(self) -> str:
         return (

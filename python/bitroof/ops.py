@@ -24,6 +24,7 @@ def _load_library() -> None:
 _load_library()
 
 linear = torch.ops.bitroof.linear.default
+plain_linear = torch.ops.bitroof.plain_linear.default  # linear without options
 differentiable_linear = torch.ops.bitroof.differentiable_linear.default
 linear_out = torch.ops.bitroof.linear_out.default
 plan = torch.ops.bitroof.plan.default

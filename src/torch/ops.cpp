@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "context.h"
 #include "describe.h"
@@ -45,45 +46,54 @@ class Stack {
   StableIValue* next_;
 };
 
-bitroof_linear_args take_steps(Stack& stack) {
-  bitroof_linear_args args{};
-  args.size = sizeof(args);
-  args.activations = stack.small_int();
-  args.input_act = stack.small_int();
-  return args;
+// The arguments that linear, linear_out, plan and check_linear share, in their order.
+struct CallArguments {
+  Tensor x, bias;
+  std::optional<int32_t> out_dtype;
+  std::optional<int64_t> scratch_limit;
+  WeightArguments weight;
+  int32_t activations = BITROOF_ACTIVATIONS_FLOAT;
+  int32_t input_act = BITROOF_INPUT_ACT_NONE;
+  Tensor x_scale{};
+};
+
+CallArguments take_call(Stack& stack) {
+  return {stack.tensor(),
+          stack.optional_tensor(),
+          stack.take<std::optional<int32_t>>(),
+          stack.take<std::optional<int64_t>>(),
+          stack.weight(),
+          stack.small_int(),
+          stack.small_int(),
+          stack.optional_tensor()};
 }
 
-// The arguments that linear, linear_out, plan and check_linear share.
 class Call {
  public:
-  explicit Call(Stack& stack)
-      : x_(stack.tensor()),
-        bias_(stack.optional_tensor()),
-        out_dtype_(stack.take<std::optional<int32_t>>()),
-        scratch_limit_(
-            stack.take<std::optional<int64_t>>().value_or(BITROOF_DEFAULT_SCRATCH_LIMIT)),
-        tensors_(stack.weight()),
-        args_(take_steps(stack)),
-        x_scale_(stack.optional_tensor()),
-        device_(tensors_.codes.device()),
-        weight_(describe_weight(tensors_)) {
-    if (scratch_limit_ < 0) {
-      fail("ValueError", "scratch_limit must not be negative, got ", scratch_limit_);
+  explicit Call(CallArguments&& given)
+      : given_(std::move(given)),
+        device_(given_.weight.codes.device()),
+        weight_(describe_weight(given_.weight)) {
+    args_.size = sizeof(args_);
+    args_.activations = given_.activations;
+    args_.input_act = given_.input_act;
+    if (scratch_limit() < 0) {
+      fail("ValueError", "scratch_limit must not be negative, got ", scratch_limit());
     }
-    if (x_scale_) {
-      args_.x = describe_row_codes(x_, device_);
-      args_.x_scale = describe_row_scales(x_scale_, x_.leading_sizes(), device_);
+    if (given_.x_scale) {
+      args_.x = describe_row_codes(given_.x, device_);
+      args_.x_scale = describe_row_scales(given_.x_scale, given_.x.leading_sizes(), device_);
     } else {
-      args_.x = describe_input(x_, device_);
+      args_.x = describe_input(given_.x, device_);
     }
-    args_.bias = describe_bias(bias_, device_);
-    args_.y = describe_result(x_.leading_sizes(), weight_.n, out_dtype_.value_or(x_.dtype()));
+    args_.bias = describe_bias(given_.bias, device_);
+    args_.y = describe_result(given_.x.leading_sizes(), weight_.n, out_dtype());
   }
 
   void write_to(const Tensor& out) {
-    args_.y = describe_out(out, x_.leading_sizes(), device_);
-    if (out_dtype_ && *out_dtype_ != out.dtype()) {
-      fail("TypeError", "out must have out_dtype, ", dtype_name(*out_dtype_), ", got ",
+    args_.y = describe_out(out, given_.x.leading_sizes(), device_);
+    if (given_.out_dtype && *given_.out_dtype != out.dtype()) {
+      fail("TypeError", "out must have out_dtype, ", dtype_name(*given_.out_dtype), ", got ",
            dtype_name(out.dtype()));
     }
   }
@@ -101,7 +111,7 @@ class Call {
     const bitroof_plan plan = plan_in(context);
     Tensor y;
     if (allocate) {
-      y = Tensor::empty(x_.leading_sizes(), weight_.n, out_dtype_.value_or(x_.dtype()), device_);
+      y = Tensor::empty(given_.x.leading_sizes(), weight_.n, out_dtype(), device_);
       args_.y.data = y.mutable_data();
     }
     // Torch reuses memory in stream order, so the scratch may be freed before the kernel has run.
@@ -120,42 +130,47 @@ class Call {
  private:
   bitroof_plan plan_in(Context& context) const {
     bitroof_plan plan{sizeof(plan), nullptr, 0};
-    check(bitroof_plan_linear(context.get(), &weight_, &args_, scratch_limit_, &plan));
+    check(bitroof_plan_linear(context.get(), &weight_, &args_, scratch_limit(), &plan));
     return plan;
   }
 
-  // Initialized in this order, which is the order of the stack.
-  Tensor x_;
-  Tensor bias_;
-  std::optional<int32_t> out_dtype_;
-  int64_t scratch_limit_;
-  WeightArguments tensors_;
-  bitroof_linear_args args_;
-  Tensor x_scale_;
+  [[nodiscard]] int64_t scratch_limit() const {
+    return given_.scratch_limit.value_or(BITROOF_DEFAULT_SCRATCH_LIMIT);
+  }
+  [[nodiscard]] int32_t out_dtype() const { return given_.out_dtype.value_or(given_.x.dtype()); }
+
+  CallArguments given_;
   Device device_;
   bitroof_weight weight_;
+  bitroof_linear_args args_{};
 };
 
 void linear(Stack stack, StableIValue* results) {
-  results[0] = stable::from(Call(stack).run(true).release());
+  results[0] = stable::from(Call(take_call(stack)).run(true).release());
+}
+
+// Each argument costs about 0.2 µs to cross the dispatcher, so the commonest call has a short form.
+void plain_linear(Stack stack, StableIValue* results) {
+  Call call({stack.tensor(), stack.optional_tensor(), {}, {}, stack.weight()});
+  results[0] = stable::from(call.run(true).release());
 }
 
 void linear_out(Stack stack, StableIValue* /*results*/) {
   const Tensor out = stack.tensor();
-  Call call(stack);
+  Call call(take_call(stack));
   call.write_to(out);
   call.run(false);
 }
 
 void plan(Stack stack, StableIValue* results) {
-  const bitroof_plan chosen = Call(stack).plan();
+  const bitroof_plan chosen = Call(take_call(stack)).plan();
   results[0] = stable::from(std::string(chosen.kernel));
   results[1] = stable::from(chosen.scratch_bytes);
 }
 
 void check_linear(Stack stack, StableIValue* /*results*/) {
   const Tensor out = stack.optional_tensor();
-  Call call(stack);
+  Call call(take_call(stack));
   if (out) call.write_to(out);
   call.validate();
 }
@@ -216,7 +231,10 @@ void quantize_activations(Stack stack, StableIValue* results) {
   Tensor x = stack.tensor();
   const WeightArguments tensors = stack.weight();
   const bitroof_weight weight = describe_weight(tensors);
-  bitroof_linear_args product = take_steps(stack);
+  bitroof_linear_args product{};
+  product.size = sizeof(product);
+  product.activations = stack.small_int();
+  product.input_act = stack.small_int();
   product.x = describe_input(x, tensors.codes.device());
   product.y = describe_result(x.leading_sizes(), weight.n, x.dtype());
   check(bitroof_validate(&weight, &product));
@@ -275,6 +293,7 @@ void boxed(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
 
 void add_kernels(stable::StableLibrary& library) {
   library.impl("linear", boxed<linear>);
+  library.impl("plain_linear", boxed<plain_linear>);
   library.impl("linear_out", boxed<linear_out>);
   library.impl("plan", boxed<plan>);
   library.impl("dequantize", boxed<dequantize>);
@@ -297,6 +316,7 @@ STABLE_TORCH_LIBRARY(bitroof, library) {
   const std::string transformed =
       "Tensor x, Tensor? gather, Tensor? column_scale, int rotation, int block";
   library.def(("linear(" + call + ") -> Tensor").c_str());
+  library.def(("plain_linear(Tensor x, Tensor? bias, " + weight + ") -> Tensor").c_str());
   library.def(("differentiable_linear(" + call + ") -> Tensor").c_str());
   library.def(("linear_out(Tensor(a!) out, " + call + ") -> ()").c_str());
   library.def(("plan(" + call + ") -> (str, int)").c_str());
