@@ -19,19 +19,21 @@ from bitroof.weight import Weight, check_finite
 _SHARED = ("table", "gather", "column_scale")
 
 
-class Linear(nn.Module):
-    """Stands in for nn.Linear. Casts such as `.half()` change the bias and `weight.dtype` only.
+class Linear(nn.Linear):
+    """An nn.Linear with a Weight. Casts such as `.half()` change the bias and `weight.dtype` only.
 
-    A bias that is an nn.Parameter stays one; any other becomes a buffer.
+    A bias that is an nn.Parameter stays one; any other becomes a buffer. `codes` may be assigned
+    a frozen nn.Parameter, for offloaders that move nothing else.
     """
 
-    bias: Tensor | None
+    bias: Tensor | None  # type: ignore[assignment]
+    replaces_conv1d = False  # whose dense weight is the transpose, as a saved file must say
 
     def __init__(
         self, w: Weight, bias: Tensor | None = None, *, activations: str = "float"
     ) -> None:
         check_options(w, activations)
-        super().__init__()
+        nn.Module.__init__(self)  # nn.Linear's would make a dense weight
         self.activations = activations
         self._hold(w)
         if bias is not None:
@@ -45,10 +47,13 @@ class Linear(nn.Module):
         self.out_features, self.in_features = w.shape
         self._layout, self._dtype = w.arguments[0], w.dtype
         for name, tensor in w.tensors._asdict().items():
-            self.register_buffer(name, tensor)
+            if name in self._parameters:
+                self._parameters[name] = nn.Parameter(tensor, requires_grad=False)
+            else:
+                self.register_buffer(name, tensor)
 
     @property
-    def weight(self) -> Weight:
+    def weight(self) -> Weight:  # type: ignore[override]
         """A view of the present buffers. Assign a Weight of the same shape to replace them."""
         tensors = Tensors(*[getattr(self, name) for name in Tensors._fields])
         return Weight(self._layout, tensors, self._dtype)
@@ -74,7 +79,7 @@ class Linear(nn.Module):
             None,
             None,
             self._layout,
-            buffers["codes"],
+            buffers["codes"] if "codes" in buffers else self.codes,
             buffers["scale"],
             buffers["shift"],
             buffers["table"],
@@ -83,6 +88,9 @@ class Linear(nn.Module):
             buffers["coarse_scale"],
             buffers["coarse_shift"],
         )
+
+    def reset_parameters(self) -> None:
+        raise TypeError("a quantized weight cannot be drawn anew: assign layer.weight instead")
 
     def extra_repr(self) -> str:
         return (
@@ -164,7 +172,9 @@ class Linear(nn.Module):
             unfit = new.dtype != old.dtype or 0 in old.stride()
             if unfit or (name in _SHARED and not _same_values(new, old)):
                 with torch.inference_mode(False):  # a later call may need gradients
-                    self._buffers[name] = old.new_empty(new.shape, dtype=new.dtype)
+                    blank = old.new_empty(new.shape, dtype=new.dtype)
+                    is_parameter = name in self._parameters
+                    setattr(self, name, nn.Parameter(blank, False) if is_parameter else blank)
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
