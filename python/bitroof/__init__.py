@@ -8,12 +8,15 @@ if TYPE_CHECKING:
     from bitroof import testing as testing
     from bitroof.checkpoints.loading import load as load
     from bitroof.checkpoints.saving import save as save
+    from bitroof.convert import dequantize_model as dequantize_model
     from bitroof.convert import quantize_model as quantize_model
     from bitroof.functional import Plan as Plan
     from bitroof.functional import linear as linear
     from bitroof.functional import plan as plan
+    from bitroof.huggingface import BitroofConfig as BitroofConfig
     from bitroof.module import Linear as Linear
     from bitroof.ops import cuda_architectures as cuda_architectures
+    from bitroof.parallel import parallelize as parallelize
     from bitroof.quantizers import FORMATS as FORMATS
     from bitroof.quantizers import quantize as quantize
     from bitroof.transforms import ConvRot as ConvRot
@@ -26,10 +29,11 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "checkpoints.loading": ["load"],
     "checkpoints.saving": ["save"],
-    "convert": ["quantize_model"],
+    "convert": ["dequantize_model", "quantize_model"],
     "functional": ["Plan", "linear", "plan"],
     "module": ["Linear"],
     "ops": ["cuda_architectures"],
+    "parallel": ["parallelize"],
     "quantizers": ["FORMATS", "quantize"],
     "testing": [],
     "transforms": ["ConvRot", "OrbitRotation", "Transform"],
@@ -47,9 +51,11 @@ def _import_exports() -> None:
 # Importing torch takes seconds, which `bitroof --help` should not spend.
 if "torch" in sys.modules:
     _import_exports()
-elif not TYPE_CHECKING:
+if not TYPE_CHECKING:
 
     def __getattr__(name):
+        if name == "BitroofConfig":  # which imports transformers and diffusers
+            return importlib.import_module("bitroof.huggingface").BitroofConfig
         if name not in __all__:
             raise AttributeError(f"module 'bitroof' has no attribute {name!r}")
         _import_exports()

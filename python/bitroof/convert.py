@@ -1,39 +1,47 @@
-"""bitroof.quantize_model: replaces a model's nn.Linear layers."""
+"""bitroof.quantize_model, and what else replaces a model's layers."""
 
 from __future__ import annotations
 
 import collections
 import fnmatch
+import importlib
 import warnings
-from collections.abc import Iterable
-from typing import TypeVar
+from collections.abc import Iterable, Mapping
+from typing import TypeVar, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from bitroof.functional import check_activations
+from bitroof.functional import check_activations, check_options
+from bitroof.layout import HADAMARD
 from bitroof.module import Linear
 from bitroof.quantizers import check_format, quantize
+from bitroof.weight import Weight
 
 Model = TypeVar("Model", bound=nn.Module)
+
+Activations = str | Mapping[str, str]
+"""One mode for every layer, or a mode for each pattern of names."""
 
 
 def quantize_model(
     model: Model,
     format: str,
     *,
-    activations: str = "float",
+    activations: Activations = "float",
     skip: Iterable[str] | str = (),
     group_size: int | None = None,
     seed: int = 0,
 ) -> Model:
-    """Replaces nn.Linear layers with bitroof.Linear, in place, and returns the model.
+    """Replaces nn.Linear and Conv1D layers with bitroof.Linear, in place, and returns the model.
 
     After an error the model is unchanged. Layers that a replacement could break stay dense: those
     with a tied weight, hooks, a parametrization or a forward of their own, and the projections of
     nn.MultiheadAttention.
 
     Args:
+        activations: A mode of `bitroof.linear` that suits the format, or a mapping from patterns
+            to modes. The first pattern that matches counts, and other layers keep "float".
         skip: Shell-style patterns for modules to leave alone, with all that they contain. Each is
             matched against whole names and their dotted endings, and must match some module.
         format, group_size, seed: As for `bitroof.quantize`.
@@ -45,57 +53,159 @@ def quantize_model(
             "model must contain its layers, got a bare nn.Linear: "
             "use bitroof.Linear(bitroof.quantize(layer.weight, format), layer.bias)"
         )
-    check_format(format, group_size)
-    check_activations(activations)
-    if not isinstance(skip, Iterable):
-        raise TypeError(f"skip must be a pattern or an iterable of patterns, got {skip!r}")
-
-    named = list(model.named_modules(remove_duplicate=False))
-    kept = _skipped(named, [skip] if isinstance(skip, str) else skip) | _needed_dense(model)
-    replacements: dict[nn.Module, Linear] = {}
-    customized = []
-    for name, layer in model.named_modules():
-        if not isinstance(layer, nn.Linear) or layer in kept:
-            continue
-        if not is_plain(layer):
-            customized.append(name)
-            continue
-        try:
-            w = quantize(layer.weight, format, group_size=group_size, seed=seed)
-            replacements[layer] = Linear(w, layer.bias).train(layer.training)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"cannot quantize {name}: {error}") from None
-
-    if customized:
-        warnings.warn(
-            f"{len(customized)} nn.Linear layers, such as {customized[0]!r}, stay dense because "
-            "they have hooks, extra state or a forward of their own",
-            stacklevel=2,
-        )
-    elif not replacements:
-        warnings.warn("the model has no nn.Linear layer left to quantize", stacklevel=2)
-
-    for name, module in named:
-        if module in replacements:
-            parent, _, child = name.rpartition(".")
-            model.get_submodule(parent).register_module(child, replacements[module])
+    check_recipe(format, group_size, activations)
+    modes = modes_of(model, activations)
+    replacements: dict[nn.Module, nn.Module] = {}
+    for name, layer in choose_layers(model, skip).items():
+        w = quantize_layer(name, layer, layer.weight, format, group_size=group_size, seed=seed)
+        replacements[layer] = replacement(layer, w, layer.bias, modes.get(layer, "float"))
+    replace_modules(model, replacements)
     return model
 
 
-def _skipped(named: list[tuple[str, nn.Module]], patterns: Iterable[str]) -> set[nn.Module]:
-    skipped: set[nn.Module] = set()
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"skip must hold strings, got {type(pattern).__name__}")
-        matches = [
-            module
-            for name, module in named
-            if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, "*." + pattern)
-        ]
-        if not matches:
-            raise ValueError(f"each pattern in skip must match a module's name, got {pattern!r}")
-        skipped.update(inner for module in matches for inner in module.modules())
-    return skipped
+def dequantize_model(model: Model, *, dtype: torch.dtype | None = None) -> Model:
+    """Replaces each bitroof.Linear with a dense layer, in place, and returns the model."""
+    if not isinstance(model, nn.Module) or isinstance(model, nn.Linear):
+        raise TypeError(f"model must be an nn.Module with layers, got {type(model).__name__}")
+    replacements: dict[nn.Module, nn.Module] = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, Linear):
+            if not is_plain(layer):
+                raise ValueError(f"{name} must have no hooks, which a replacement would lose")
+            weight = nn.Parameter(layer.weight.dequantize(dtype), requires_grad=False)
+            replacements[layer] = dense_layer(weight, layer.bias, layer.replaces_conv1d)
+            replacements[layer].train(layer.training)
+    for module in model.modules():  # PEFT's wrappers note which way round their base lies
+        if getattr(getattr(module, "base_layer", None), "replaces_conv1d", False):
+            module.fan_in_fan_out = True  # type: ignore[assignment]
+    replace_modules(model, replacements)
+    return model
+
+
+def dense_layer(weight: nn.Parameter, bias: Tensor | None, conv1d: bool = False) -> nn.Linear:
+    """From an [N, K] weight."""
+    n, k = weight.shape
+    with torch.device("meta"):
+        if conv1d:
+            layer = importlib.import_module("transformers.pytorch_utils").Conv1D(n, k)
+            weight = nn.Parameter(weight.T.contiguous(), weight.requires_grad)
+        else:
+            layer = nn.Linear(k, n)
+    if bias is not None and not isinstance(bias, nn.Parameter):
+        bias = nn.Parameter(bias, requires_grad=False)
+    layer.weight, layer.bias = weight, bias
+    return cast(nn.Linear, layer)
+
+
+def check_modes(activations: Activations) -> list[str]:
+    modes = list(activations.values()) if isinstance(activations, Mapping) else [activations]
+    for mode in modes:
+        check_activations(mode)
+    return modes
+
+
+def check_recipe(format: str, group_size: int | None, activations: Activations) -> None:
+    """Refuses a mode that the format cannot take, before any work is done."""
+    check_format(format, group_size)
+    for mode in set(check_modes(activations)) - {"float"}:
+        check_options(quantize(torch.empty(1, 16, device="meta"), format), mode)
+
+
+def modes_of(model: nn.Module, activations: Activations) -> dict[nn.Module, str]:
+    check_modes(activations)
+    if not isinstance(activations, Mapping):
+        return dict.fromkeys(model.modules(), activations)
+    modes: dict[nn.Module, str] = {}
+    for pattern, mode in activations.items():
+        modes = dict.fromkeys(inside(model, pattern, "activations"), mode) | modes
+    return modes
+
+
+def suits(w: Weight, mode: str) -> bool:
+    """The orbit codebooks fit rotated activations only, though any table can be given them."""
+    try:
+        check_options(w, mode)
+    except ValueError:
+        return False
+    return not mode.startswith("orbit") or w.layout.rotation == HADAMARD
+
+
+def choose_layers(model: nn.Module, skip: Iterable[str] | str) -> dict[str, nn.Linear]:
+    """The layers to quantize, by name. A Conv1D passes for an nn.Linear here."""
+    kept = _needed_dense(model)
+    for pattern in patterns_of("skip", skip):
+        kept |= inside(model, pattern, "skip")
+    dense = {
+        name: layer
+        for name, layer in model.named_modules()
+        if (isinstance(layer, nn.Linear) or is_conv1d(layer))
+        and not isinstance(layer, Linear)
+        and layer not in kept
+    }
+    if customized := [name for name, layer in dense.items() if not is_plain(layer)]:
+        warnings.warn(
+            f"{len(customized)} nn.Linear layers, such as {customized[0]!r}, stay dense because "
+            "they have hooks, extra state or a forward of their own",
+            stacklevel=3,
+        )
+    elif not dense:
+        warnings.warn("the model has no nn.Linear layer left to quantize", stacklevel=3)
+    return {name: layer for name, layer in dense.items() if is_plain(layer)}
+
+
+def quantize_layer(
+    name: str, layer: nn.Module, dense: Tensor, format: str, *, group_size: int | None, seed: int
+) -> Weight:
+    """`dense` is the layer's weight as the layer holds it."""
+    try:
+        matrix = dense.T if is_conv1d(layer) else dense
+        return quantize(matrix, format, group_size=group_size, seed=seed)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"cannot quantize {name}: {error}") from None
+
+
+def replacement(layer: nn.Module, w: Weight, bias: Tensor | None, mode: str) -> Linear:
+    new = Linear(w, bias, activations=mode).train(layer.training)
+    new.replaces_conv1d = is_conv1d(layer) or getattr(layer, "replaces_conv1d", False)
+    return new
+
+
+def replace_modules(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
+    """Under every name, so that shared modules stay shared."""
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if module in replacements:
+            parent, _, child = name.rpartition(".")
+            model.get_submodule(parent).register_module(child, replacements[module])
+    if replacements and any(base.__name__ == "ModelMixin" for base in type(model).__mro__):
+        # diffusers' sequential offloading moves buffers only if the root has a slot like this.
+        model._parameters.setdefault("_bitroof_offloads_buffers", None)
+
+
+def patterns_of(argument: str, patterns: Iterable[str] | str) -> list[str]:
+    if not isinstance(patterns, Iterable):
+        raise TypeError(
+            f"{argument} must be a pattern or an iterable of patterns, got {patterns!r}"
+        )
+    return [patterns] if isinstance(patterns, str) else list(patterns)
+
+
+def matching(model: nn.Module, pattern: object, argument: str) -> dict[str, nn.Module]:
+    """The modules whose names, or a dotted ending of them, match a shell-style pattern."""
+    if not isinstance(pattern, str):
+        raise TypeError(f"{argument} must hold strings, got {type(pattern).__name__}")
+    matches = {
+        name: module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, "*." + pattern)
+    }
+    if not matches:
+        raise ValueError(f"each pattern in {argument} must match a module's name, got {pattern!r}")
+    return matches
+
+
+def inside(model: nn.Module, pattern: object, argument: str) -> set[nn.Module]:
+    matches = matching(model, pattern, argument).values()
+    return {inner for module in matches for inner in module.modules()}
 
 
 def _needed_dense(model: nn.Module) -> set[nn.Module]:
@@ -118,18 +228,28 @@ def _identity(tensor: torch.Tensor) -> object:
     return (tensor.device, address) if address else id(tensor)
 
 
-def is_plain(layer: nn.Linear) -> bool:
+def is_conv1d(layer: nn.Module) -> bool:
+    """Whether it is transformers' linear layer with a [K, N] weight, as in GPT-2."""
+    kind = type(layer)
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether a linear layer does nothing that its replacement would not."""
     hooks = (
         layer._forward_hooks,
         layer._forward_pre_hooks,
         layer._backward_hooks,
         layer._backward_pre_hooks,
     )
+    if any(hooks) or next(layer.children(), None) is not None:
+        return False
+    forward = getattr(layer.forward, "__func__", None)
+    if isinstance(layer, Linear):
+        return forward is Linear.forward
     state = {name for name, _ in (*layer.named_parameters(), *layer.named_buffers())}
     return (
-        getattr(layer.forward, "__func__", None) is nn.Linear.forward
+        forward is (type(layer) if is_conv1d(layer) else nn.Linear).forward
         and type(layer.weight) is nn.Parameter
         and state == ({"weight"} if layer.bias is None else {"weight", "bias"})
-        and not any(hooks)
-        and next(layer.children(), None) is None
     )

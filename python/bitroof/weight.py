@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import bitroof.dispatch  # noqa: F401 (completes the operators)
-from bitroof import expand, ops
+from bitroof import expand, ops, slicing
 from bitroof.layout import (
     E4M3,
     E5M2,
@@ -53,6 +53,7 @@ class Weight:
 
     requires_grad = False
     ndim = 2
+    _is_hf_initialized = True  # or transformers would try to draw it anew
 
     def __init__(self, layout: str, tensors: Tensors, dtype: torch.dtype) -> None:
         self.tensors = tensors
@@ -137,6 +138,10 @@ class Weight:
         return self.tensors.codes.device
 
     @property
+    def is_meta(self) -> bool:
+        return self.tensors.codes.is_meta
+
+    @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors if tensor is not None)
 
@@ -160,6 +165,29 @@ class Weight:
         options = {key: kwargs[key] for key in ("non_blocking", "copy") if key in kwargs}
         moved = (None if t is None else t.to(target.device, **options) for t in self.tensors)
         return Weight(self.arguments[0], Tensors._make(moved), target.dtype)
+
+    def pin_memory(self) -> Weight:
+        """A copy in page-locked memory, from which `to(device, non_blocking=True)` overlaps."""
+        pinned = (None if t is None else t.contiguous().pin_memory() for t in self.tensors)
+        return Weight(self.arguments[0], Tensors._make(pinned), self.dtype)
+
+    def is_pinned(self) -> bool:
+        return all(tensor is None or tensor.is_pinned() for tensor in self.tensors)
+
+    def __getitem__(self, index: slice | tuple[slice, slice]) -> Weight:
+        """`w[rows]` or `w[rows, columns]`: exactly that part of the dense matrix.
+
+        It shares memory with `w` where it starts on a byte and a group.
+        """
+        parts = index if isinstance(index, tuple) else (index, slice(None))
+        if len(parts) != 2 or not all(isinstance(part, slice) for part in parts):
+            raise TypeError(f"index must be one or two slices, got {index!r:.80}")
+        rows, columns = (range(size)[part] for size, part in zip(self.shape, parts, strict=True))
+        if rows.step != 1 or columns.step != 1:
+            raise ValueError(f"a slice must have a step of 1, got {index!r}")
+        rows = range(rows.start, max(rows.start, rows.stop))
+        layout, tensors = slicing.take(self.layout, self.tensors, rows, columns)
+        return Weight(layout.text, tensors, self.dtype)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The dense [N, K] matrix in the model's own basis; by default in `self.dtype`."""

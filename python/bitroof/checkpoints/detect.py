@@ -33,7 +33,7 @@ _REFUSED = {
 }
 _METHODS = (
     *("awq", "bitsandbytes", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq", "orbitquant"),
-    *("quanto", None),
+    *("bitroof", "quanto", None),
 )
 # Dense models use these names too, so they mark a format only on integers.
 _COMMON_NAMES = ("W_q", "q_weight", "qweight", "packed_weight", "trellis")

@@ -22,7 +22,8 @@ class Layer:
     markers: ClassVar[tuple[str, ...]] = ()  # any of these parts shows the format
     parts: ClassVar[tuple[str, ...]] = ()
     methods: ClassVar[tuple[str, ...]] = ()  # the config's quant_method, where a config matters
-    transposes_conv1d: ClassVar[bool] = False  # stores GPT-2's [K, N] weights as [N, K]
+    transposes_conv1d: bool = False  # stores GPT-2's [K, N] weights as [N, K]
+    keeps_float_activations: ClassVar[bool] = False  # its own library never quantizes them
 
     def __init__(self, source: Source, prefix: str) -> None:
         self.source = source

@@ -15,8 +15,15 @@ from bitroof.checkpoints.layer import Layer
 from bitroof.checkpoints.relayout import aligned
 from bitroof.checkpoints.slots import Slot, find_slots
 from bitroof.checkpoints.source import Entry, Source
-from bitroof.convert import is_plain
-from bitroof.functional import check_activations
+from bitroof.convert import (
+    Activations,
+    is_conv1d,
+    is_plain,
+    modes_of,
+    replace_modules,
+    replacement,
+    suits,
+)
 from bitroof.layout import FLOAT_DTYPES
 from bitroof.module import Linear
 from bitroof.weight import Weight
@@ -30,7 +37,7 @@ def load(
     *,
     device: torch.device | str | None = None,
     prefix: str | None = None,
-    activations: str = "float",
+    activations: Activations = "float",
     revision: str | None = None,
 ) -> Model:
     """Fills the model from a checkpoint, with bitroof.Linear for its quantized layers.
@@ -41,10 +48,10 @@ def load(
         path: A safetensors or GGUF file, a folder, or a hub name such as "owner/name/subfolder".
         device: Where the tensors go. By default each stays on its own, with the CPU for meta.
         prefix: What the file's names have in front of the model's. By default it is found.
+        activations: As for `quantize_model`. Layers that a mode does not suit keep "float".
         revision: A branch, tag or commit on the hub.
     """
-    check_activations(activations)
-    plan = _Plan(model, None if device is None else torch.device(device))
+    plan = _Plan(model, None if device is None else torch.device(device), activations)
     # The caller may still be inside `with torch.device("meta")`.
     with torch.device("cpu"), torch.no_grad():
         plan.read(detect(Source.open(path, revision)), prefix)
@@ -55,10 +62,13 @@ def load(
 
 
 class _Plan:
-    def __init__(self, model: nn.Module, device: torch.device | None) -> None:
+    def __init__(
+        self, model: nn.Module, device: torch.device | None, activations: Activations
+    ) -> None:
         self.model = model
         self.device = device
         self.slots = find_slots(model)
+        self.modes = modes_of(model, activations)
         self.tensors: dict[Slot, Tensor] = {}
         self.layers: dict[nn.Module, Linear] = {}
         self.warnings: list[str] = []
@@ -76,14 +86,18 @@ class _Plan:
         for name, item in stored.items():
             slot = self.slots[name]
             if isinstance(item, Layer):
-                w = _read_layer(item, slot)
+                w = read_layer(item, slot)
                 if slot.value.dtype in (*FLOAT_DTYPES, torch.float64):
                     w = w.to(slot.value.dtype)
-                if self._is_replaceable(slot, item) and w.shape == _matrix_shape(slot, item):
+                if is_replaceable(slot, item, w) and slot.module not in self._read_by_parent:
+                    if item.keeps_float_activations:
+                        self.modes.pop(slot.module, None)
                     weights[slot.module] = aligned(w).to(self._device(slot))
                     continue
                 expanded.append(name)
-                value = w.dequantize().view(slot.value.shape)
+                dense = w.dequantize()
+                value = dense.T.contiguous() if _is_transposed(slot, item) else dense
+                value = value.view(slot.value.shape)
             else:
                 value = _read_plain(name, item, slot)
             if isinstance(slot.value, Weight):
@@ -103,10 +117,7 @@ class _Plan:
         for slot, value in self.tensors.items():
             if slot.module not in self.layers:
                 setattr(slot.module, slot.attribute, value)
-        for name, module in list(self.model.named_modules(remove_duplicate=False)):
-            if module in self.layers:
-                parent, _, child = name.rpartition(".")
-                self.model.get_submodule(parent).register_module(child, self.layers[module])
+        replace_modules(self.model, self.layers)
 
     def _warn(self, names: list[str], predicate: str) -> None:
         self.warnings.append(f"{predicate}: {_some(names)}")
@@ -153,17 +164,9 @@ class _Plan:
         layer = contents.layers.get(f"{owner}.weight") or contents.layers.get(owner)
         if layer is not None:
             if slot is not None:
-                _read_layer(layer, slot)  # which may refuse the format by name
+                read_layer(layer, slot)  # which may refuse the format by name
             raise ValueError(f"{key} is no part of {layer.label} as bitroof knows it")
         return [key]
-
-    def _is_replaceable(self, slot: Slot, layer: Layer) -> bool:
-        module = slot.module
-        if slot.attribute != "weight" or module in self._read_by_parent:
-            return False
-        if isinstance(module, nn.Linear):
-            return is_plain(module)
-        return isinstance(module, Linear) or _is_transposed(slot, layer)
 
     def _fill_absent(
         self,
@@ -213,16 +216,38 @@ class _Plan:
 
     def _make_layers(self, weights: dict[nn.Module, Weight]) -> None:
         biases = {s.module: value for s, value in self.tensors.items() if s.attribute == "bias"}
+        modes = {module: self.modes.get(module, "float") for module in weights}
+        unsuited = {module for module, w in weights.items() if not suits(w, modes[module])}
+        names = {module: name for name, module in self.model.named_modules()}
+        for mode in sorted({modes[module] for module in unsuited}):
+            asked = [module for module in weights if modes[module] == mode]
+            if unsuited.issuperset(asked):
+                raise ValueError(
+                    f"activations must suit some layer, got {mode!r} for weights such as "
+                    f"{names[asked[0]]}: {weights[asked[0]].describe()}"
+                )
+            kept = [names[module] for module in asked if module in unsuited]
+            self._warn(kept, f"left with float activations, as {mode!r} does not suit the weights")
         for module, w in weights.items():
-            self.layers[module] = Linear(w, biases.get(module)).train(module.training)
+            mode = "float" if module in unsuited else modes[module]
+            self.layers[module] = replacement(module, w, biases.get(module), mode)
 
 
 def _some(names: list[str]) -> str:
     return repr(names[0]) + (f" and {len(names) - 1} more" if names[1:] else "")
 
 
+def is_replaceable(slot: Slot, layer: Layer, w: Weight) -> bool:
+    module = slot.module
+    if slot.attribute != "weight" or w.shape != _matrix_shape(slot, layer):
+        return False
+    if isinstance(module, Linear):
+        return True
+    return (isinstance(module, nn.Linear) or _is_transposed(slot, layer)) and is_plain(module)
+
+
 def _is_transposed(slot: Slot, layer: Layer) -> bool:
-    return layer.transposes_conv1d and type(slot.module).__name__ == "Conv1D"
+    return is_conv1d(slot.module) and layer.transposes_conv1d
 
 
 def _matrix_shape(slot: Slot, layer: Layer) -> tuple[int, int]:
@@ -231,11 +256,13 @@ def _matrix_shape(slot: Slot, layer: Layer) -> tuple[int, int]:
     return (k, n) if _is_transposed(slot, layer) else (n, k)
 
 
-def _read_layer(layer: Layer, slot: Slot) -> Weight:
+def read_layer(layer: Layer, slot: Slot) -> Weight:
     n, k = _matrix_shape(slot, layer)
     try:
         if n * k == 0:
             raise ValueError("a quantized weight must not be empty")
+        if getattr(slot.module, "replaces_conv1d", False) and not layer.transposes_conv1d:
+            raise ValueError("the file holds this Conv1D's [K, N] matrix: load into a dense model")
         return layer.read(n, k)
     except (TypeError, ValueError) as error:
         shape = list(slot.value.shape)

@@ -33,7 +33,7 @@ def save(
         seen.add(slot.identity)
         if slot.value.device.type == "meta":
             raise ValueError(f"{name} must have values to save, got a tensor on the meta device")
-        tensors += stored_as(name, slot.value)
+        tensors += stored_as(name, slot.value, getattr(slot.module, "replaces_conv1d", False))
     for name, module in model.named_modules():
         has_extra = type(module).get_extra_state is not nn.Module.get_extra_state
         if has_extra and not isinstance(module, Linear):
@@ -41,9 +41,12 @@ def save(
     write(Path(path).expanduser(), tensors, metadata, header_room(tensors))
 
 
-def stored_as(name: str, value: Tensor | Weight) -> list[tuple[str, Tensor]]:
+def stored_as(
+    name: str, value: Tensor | Weight, transposed: bool = False
+) -> list[tuple[str, Tensor]]:
     if isinstance(value, Weight):
-        return [(name.removesuffix("weight") + part, t) for part, t in encode(value).items()]
+        parts = encode(value, transposed).items()
+        return [(name.removesuffix("weight") + part, tensor) for part, tensor in parts]
     if type(value) not in (Tensor, nn.Parameter):  # its bytes may lie elsewhere
         raise TypeError(f"{name} must be a plain tensor, got {type(value).__name__}")
     return [(name, value)]

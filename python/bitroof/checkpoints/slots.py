@@ -27,7 +27,7 @@ def find_slots(model: nn.Module) -> dict[str, Slot]:
     """Parameters and buffers under all their names, with a quantized layer's as one weight."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    if isinstance(model, nn.Linear | Linear):
+    if isinstance(model, nn.Linear):
         raise ValueError("model must contain its layers, got a bare one: wrap it in nn.Sequential")
     slots = {}
     for path, module in model.named_modules(remove_duplicate=False):

@@ -53,6 +53,7 @@ _KEYS = (
     "rotation",
     "rotation_block",
     "tensors",
+    "transposed",
 )
 _COMFY_FORMATS = {
     SIGNED: ("int8_tensorwise", torch.int8),
@@ -73,6 +74,10 @@ class Native(Layer):
     def label(self) -> str:
         words = (self.options.get(key) for key in ("values", "rotation"))
         return f"bitroof {self.options.get('bits')}-bit {' '.join(map(str, filter(None, words)))}"
+
+    @functools.cached_property
+    def transposes_conv1d(self) -> bool:  # type: ignore[override]
+        return flag(self.options, "transposed")
 
     def read(self, n: int, k: int) -> Weight:
         options = self.options
@@ -117,9 +122,12 @@ def _block(options: dict[str, Any], key: str) -> tuple[int, int]:
     return sizes[0], sizes[1]
 
 
-def encode(w: Weight) -> dict[str, Tensor]:
-    """The tensors to store, by their names within the layer."""
-    return _encode_comfy(w) or _encode_native(w)
+def encode(w: Weight, transposed: bool = False) -> dict[str, Tensor]:
+    """The tensors to store, by their names within the layer.
+
+    ComfyUI's options cannot say that the dense module holds the transpose of `w`.
+    """
+    return (None if transposed else _encode_comfy(w)) or _encode_native(w, transposed)
 
 
 def _as_tensor(options: dict[str, Any]) -> Tensor:
@@ -159,7 +167,7 @@ def _encode_comfy(w: Weight) -> dict[str, Tensor] | None:
     }
 
 
-def _encode_native(w: Weight) -> dict[str, Tensor]:
+def _encode_native(w: Weight, transposed: bool) -> dict[str, Tensor]:
     layout, held = w.layout, _held(w)
     options: dict[str, Any] = {
         "shape": [layout.n, layout.k],
@@ -168,6 +176,8 @@ def _encode_native(w: Weight) -> dict[str, Tensor]:
         "block": [layout.group_rows, layout.group_cols],
         "tensors": list(held),
     }
+    if transposed:
+        options["transposed"] = True
     if layout.shift_is_zero_point:
         options["zero_point"] = True
     if held.keys() & {"coarse_scale", "coarse_shift"}:

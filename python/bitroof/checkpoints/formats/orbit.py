@@ -91,6 +91,7 @@ class OrbitAdaLn(Layer):
     parts = ("packed_weight", "scales")
     methods = ("orbitquant",)
     transposes_conv1d = True
+    keeps_float_activations = True
     label = "OrbitQuant AdaLN int4"
 
     def read(self, n: int, k: int) -> Weight:

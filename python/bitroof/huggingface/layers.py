@@ -1,0 +1,128 @@
+"""What both libraries' quantizers do: choose layers, read saved ones, and encode them again."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bitroof.checkpoints.detect import detect
+from bitroof.checkpoints.layer import Layer
+from bitroof.checkpoints.loading import is_replaceable, read_layer
+from bitroof.checkpoints.relayout import aligned
+from bitroof.checkpoints.saving import stored_as
+from bitroof.checkpoints.slots import find_slots
+from bitroof.checkpoints.source import VERSION, VERSION_KEY, Source
+from bitroof.convert import (
+    choose_layers,
+    inside,
+    modes_of,
+    quantize_layer,
+    replace_modules,
+    replacement,
+)
+from bitroof.huggingface.config import BitroofConfig
+from bitroof.layout import Layout, Tensors
+from bitroof.module import Linear
+from bitroof.weight import Weight
+
+METADATA = {VERSION_KEY: str(VERSION)}
+
+_ROUTERS = ("gate", "router")
+# A diffusion block's modulation layers see one row an image, and their errors reach every token.
+_MODULATION = re.compile(r"(^|[._])(norm\d*|mod|modulation|adaln)([._]|$)", re.IGNORECASE)
+
+
+class Conversion:
+    """The layers that one call of from_pretrained has still to replace, by module name."""
+
+    def __init__(self, model: nn.Module, config: BitroofConfig, *, modulated: bool) -> None:
+        self.model, self.config = model, config
+        self.pending: dict[str, Weight | None] = {}  # None: a dense weight will arrive
+        self.stored: dict[str, Layer] = {}
+        modes = modes_of(model, config.activations)
+        spared = modulated and isinstance(config.activations, str)
+        self._modes = {
+            name: modes.get(module, "float")
+            for name, module in model.named_modules()
+            if not (spared and _MODULATION.search(name))
+        }
+
+    def choose(self, in_float32: Iterable[str], tied: Iterable[str] = ()) -> None:
+        model, dense_names = self.model, {*_ROUTERS, *in_float32}
+        repeated = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+        in_blocks = {inner for blocks in repeated for inner in blocks.modules()}
+        included = set().union(*(inside(model, p, "include") for p in self.config.include))
+        tied_layers = {name.removesuffix(".weight") for name in tied}
+        for name, layer in choose_layers(model, self.config.skip).items():
+            usual = layer in in_blocks and not any(f".{d}." in f".{name}." for d in dense_names)
+            if (usual or layer in included) and name not in tied_layers:
+                self.pending[name] = None
+        if not self.pending:
+            raise ValueError(
+                f"include must name the layers to quantize, got {self.config.include} for a "
+                f"{type(model).__name__} with none in its repeated blocks"
+            )
+
+    def read(self, files: Sequence[Any] | None, rename: Callable[[str], str] = str) -> None:
+        """Maps and checks the files' quantized layers. `rename` gives the model's names."""
+        if not files:
+            raise ValueError("a quantized model must be loaded from its files, got a state dict")
+        slots = find_slots(self.model)
+        for key, layer in detect(Source([Path(file) for file in files])).layers.items():
+            slot = slots.get(name := rename(key))
+            if slot is None:  # as in a head that this class lacks, which the library reports
+                continue
+            w = read_layer(layer, slot)
+            if not is_replaceable(slot, layer, w):
+                raise ValueError(f"{name} is quantized, but is not that of a plain linear layer")
+            name = name.removesuffix(".weight")
+            self.pending[name], self.stored[name] = aligned(w).to(slot.value.dtype), layer
+
+    def is_pending(self, parameter: str) -> bool:
+        name, _, attribute = parameter.rpartition(".")
+        return attribute == "weight" and name in self.pending
+
+    def weight(self, name: str, dense: Tensor, device: Any) -> Weight:
+        """The saved weight, or else `dense` quantized, on the device."""
+        if (saved := self.pending.pop(name)) is not None:
+            return saved.to(device)
+        layer, config = self.model.get_submodule(name), self.config
+        if dense.shape != layer.weight.shape:
+            raise ValueError(
+                f"{name}.weight must have shape {list(layer.weight.shape)}, got {list(dense.shape)}"
+            )
+        options = {"group_size": config.group_size, "seed": config.seed}
+        return quantize_layer(name, layer, dense.to(device), config.format, **options)
+
+    def install(self, name: str, w: Weight) -> Linear:
+        old: Any = self.model.get_submodule(name)
+        new = replacement(old, w, None, self._modes.get(name, "float"))
+        if old.bias is not None:
+            new.bias = old.bias  # which may not have been loaded yet
+        # As a parameter, the codes count in device maps and leave the GPU when offloaded.
+        new.codes = nn.Parameter(w.tensors.codes, requires_grad=False)
+        replace_modules(self.model, {old: new})
+        return new
+
+    def check_complete(self) -> None:
+        if left := [name for name, w in self.pending.items() if w is not None]:
+            raise ValueError(f"the library did not load the quantized layer {left[0]}")
+
+
+def encoded(state: dict[str, Tensor], transposed: Collection[str] = ()) -> dict[str, Tensor]:
+    """A state dict with its quantized layers as `bitroof.save` writes them."""
+    result = dict(state)
+    for key in state:
+        name = key.removesuffix(".codes")
+        if name == key or f"{name}._extra_state" not in state:
+            continue
+        layout = Layout(*result.pop(f"{name}._extra_state").tolist())
+        tensors = Tensors._make(result.pop(f"{name}.{part}", None) for part in Tensors._fields)
+        w = Weight(layout.text, tensors, torch.float32)
+        result.update(stored_as(f"{name}.weight", w, name in transposed))
+    return result
