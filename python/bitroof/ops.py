@@ -24,6 +24,7 @@ def _load_library() -> None:
 _load_library()
 
 linear = torch.ops.bitroof.linear.default
+plain_linear = torch.ops.bitroof.plain_linear.default  # linear without options
 differentiable_linear = torch.ops.bitroof.differentiable_linear.default
 linear_out = torch.ops.bitroof.linear_out.default
 plan = torch.ops.bitroof.plan.default
@@ -32,6 +33,9 @@ check_weight = torch.ops.bitroof.check_weight.default
 dequantize = torch.ops.bitroof.dequantize.default
 input_gradient = torch.ops.bitroof.input_gradient.default
 transform = torch.ops.bitroof.transform.default
+quantize_activations = torch.ops.bitroof.quantize_activations.default
+quantize_with_levels = torch.ops.bitroof.quantize_with_levels.default
+codebook = torch.ops.bitroof.codebook.default
 
 _EXCEPTIONS: dict[str, type[Exception]] = {
     "ValueError": ValueError,

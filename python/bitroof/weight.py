@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import bitroof.dispatch  # noqa: F401 (completes the operators)
-from bitroof import expand, ops
+from bitroof import expand, ops, slicing
 from bitroof.layout import (
     E4M3,
     E5M2,
@@ -19,6 +19,7 @@ from bitroof.layout import (
     UNSIGNED,
     Layout,
     Tensors,
+    transform_digest,
 )
 from bitroof.portable import to_float
 from bitroof.transforms import ROTATIONS, Transform
@@ -53,11 +54,16 @@ class Weight:
 
     requires_grad = False
     ndim = 2
+    _is_hf_initialized = True  # or transformers would try to draw it anew
+    transform_digest: str | None = None  # see layout.transform_digest
 
-    def __init__(self, layout: str, tensors: Tensors, dtype: torch.dtype) -> None:
+    def __init__(
+        self, layout: str, tensors: Tensors, dtype: torch.dtype, transform_digest: str | None = None
+    ) -> None:
         self.tensors = tensors
         self.arguments = (layout, *tensors)  # as the operators take them
         self.dtype = dtype  # of the dense matrix that this stands for
+        self.transform_digest = transform_digest
 
     @staticmethod
     def int8(
@@ -137,6 +143,10 @@ class Weight:
         return self.tensors.codes.device
 
     @property
+    def is_meta(self) -> bool:
+        return self.tensors.codes.is_meta
+
+    @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors if tensor is not None)
 
@@ -159,7 +169,31 @@ class Weight:
         _check_dense_dtype(target.dtype)
         options = {key: kwargs[key] for key in ("non_blocking", "copy") if key in kwargs}
         moved = (None if t is None else t.to(target.device, **options) for t in self.tensors)
-        return Weight(self.arguments[0], Tensors._make(moved), target.dtype)
+        return Weight(self.arguments[0], Tensors._make(moved), target.dtype, self.transform_digest)
+
+    def pin_memory(self) -> Weight:
+        """A copy in page-locked memory, from which `to(device, non_blocking=True)` overlaps."""
+        pinned = (None if t is None else t.contiguous().pin_memory() for t in self.tensors)
+        return Weight(self.arguments[0], Tensors._make(pinned), self.dtype, self.transform_digest)
+
+    def is_pinned(self) -> bool:
+        return all(tensor is None or tensor.is_pinned() for tensor in self.tensors)
+
+    def __getitem__(self, index: slice | tuple[slice, slice]) -> Weight:
+        """`w[rows]` or `w[rows, columns]`: exactly that part of the dense matrix.
+
+        It shares memory with `w` where it starts on a byte and a group.
+        """
+        parts = index if isinstance(index, tuple) else (index, slice(None))
+        if len(parts) != 2 or not all(isinstance(part, slice) for part in parts):
+            raise TypeError(f"index must be one or two slices, got {index!r:.80}")
+        rows, columns = (range(size)[part] for size, part in zip(self.shape, parts, strict=True))
+        if rows.step != 1 or columns.step != 1:
+            raise ValueError(f"a slice must have a step of 1, got {index!r}")
+        rows = range(rows.start, max(rows.start, rows.stop))
+        layout, tensors = slicing.take(self.layout, self.tensors, rows, columns)
+        digest = self.transform_digest if layout.k == self.layout.k else transform_digest(tensors)
+        return Weight(layout.text, tensors, self.dtype, digest)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The dense [N, K] matrix in the model's own basis; by default in `self.dtype`."""
@@ -338,4 +372,4 @@ def _wrap(
     if dtype is None:
         dtype = scale.dtype if scale.dtype in FLOAT_DTYPES else torch.float32
     _check_dense_dtype(dtype)
-    return Weight(layout.text, tensors, dtype)
+    return Weight(layout.text, tensors, dtype, transform_digest(tensors))
