@@ -24,6 +24,7 @@ include(cmake/DetectCuda.cmake)
 add_library(bitroof_core OBJECT
   src/api/api.cpp
   src/api/checks.cpp
+  src/api/quantize_weight.cpp
   src/api/activation_checks.cpp
   src/api/weight_checks.cpp
   src/format/codebook.cpp

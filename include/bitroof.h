@@ -256,6 +256,14 @@ BITROOF_API bitroof_status bitroof_quantize_activations(const bitroof_context* c
                                                         const bitroof_transform* transform,
                                                         const bitroof_quantize_args* args);
 
+/* Writes the codes, scales and shifts that `weight` points to, so that W is close to the finite
+ * N × K matrix `dense`; the transform is ignored. CPU only. The weight has unsigned codes in rows
+ * of whole bytes, and a scale and a shift of one float dtype for each group of one row. A group's
+ * scale is NaN if its step is not a normal number of a 16-bit dtype. */
+BITROOF_API bitroof_status bitroof_quantize_weight(const bitroof_context* context,
+                                                   const bitroof_matrix* dense,
+                                                   const bitroof_weight* weight);
+
 /* Writes to host memory the 2^bits ascending centroids that best quantize one coordinate of a
  * random unit vector of k elements: OrbitQuant's codebook, version 2. */
 BITROOF_API bitroof_status bitroof_codebook(int64_t k, int32_t bits, double* centroids);

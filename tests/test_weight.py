@@ -15,7 +15,7 @@ LLOYD_MAX_ERROR = dict(enumerate([0.603, 0.343, 0.186, 0.0975, 0.050, 0.0254, 0.
 
 def expected_error(format):
     if format.startswith("fp8"):
-        return 0.027 if format == "fp8" else 0.054
+        return 0.054 if format == "fp8-e5m2" else 0.027
     return 0.009 if format.startswith("int8") else LLOYD_MAX_ERROR[int(format[-1])] * 1.1
 
 

@@ -194,7 +194,7 @@ def _add_quantize_options(parser: Parser) -> None:
     parser.add_argument(
         "--format",
         required=True,
-        help="int8, int8-convrot, fp8, fp8-e5m2, int2 to int7, or orbit1 to orbit8",
+        help="int8, int8-convrot, fp8, fp8-e5m2, fp8-tensor, int2 to int7, or orbit1 to orbit8",
     )
     parser.add_argument(
         "--group-size", type=_one(_count), metavar="N", help="weights that share a scale"

@@ -30,6 +30,7 @@ linear_out = torch.ops.bitroof.linear_out.default
 plan = torch.ops.bitroof.plan.default
 check_linear = torch.ops.bitroof.check_linear.default
 check_weight = torch.ops.bitroof.check_weight.default
+quantize_weight = torch.ops.bitroof.quantize_weight.default
 dequantize = torch.ops.bitroof.dequantize.default
 input_gradient = torch.ops.bitroof.input_gradient.default
 transform = torch.ops.bitroof.transform.default

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bitroof import ops, portable
 from bitroof.codebooks import lloyd_max, make_encoder
-from bitroof.layout import CONVROT, FLOAT_DTYPES, HADAMARD, ceil_div, slab_rows
+from bitroof.layout import CONVROT, FLOAT_DTYPES, HADAMARD, UNSIGNED, Layout, ceil_div, slab_rows
 from bitroof.packing import pack
 from bitroof.transforms import ConvRot, OrbitRotation
 from bitroof.weight import Weight
@@ -20,6 +20,7 @@ FORMATS = (
     "int8-convrot",
     "fp8",
     "fp8-e5m2",
+    "fp8-tensor",
     *(f"int{bits}" for bits in range(2, 8)),
     *(f"orbit{bits}" for bits in range(1, 9)),
 )
@@ -28,8 +29,11 @@ FORMATS = (
 _LARGEST_WEIGHT = 2.0**48
 _ORBIT_SMALLEST_NORM = 1e-10
 _ROW_ALIGNMENT = 16  # bytes, as the tuned kernels load them
-_CLIPPINGS = 5
-_CLIPPING_STEP = 0.48  # in levels: the best range is about half the full one at 2 bits
+# Some loaders refuse a scale that is not positive, even for a row of zeros.
+_ZERO_GROUP_SCALE = 1e-30
+# The levels by which each candidate's range is narrower than its group's, as in cpu/kernels/fit.h.
+# At 2 bits the best range is about half the full one.
+_CLIPPINGS = tuple(0.16 * place for place in range(-4, 12))
 
 
 @torch.no_grad()
@@ -47,11 +51,13 @@ def quantize(dense: Tensor, format: str, *, group_size: int | None = None, seed:
     ops.require_int("seed", seed, 0)
     _check_dense(dense)
     dense = dense.detach()
+    greatest = _check_magnitudes(dense)
     k = dense.shape[1]
     if format.startswith("orbit"):
         return _quantize_orbit(dense, int(format[-1]), seed)
     if format.startswith(("int8", "fp8")):
-        return _quantize_bytes(dense, format, min(group_size or k, k))
+        shared = greatest if format == "fp8-tensor" else None
+        return _quantize_bytes(dense, format, min(group_size or k, k), shared)
     default = 64 if k % 128 == 64 else 128
     return _quantize_affine(dense, int(format[-1]), min(group_size or default, k))
 
@@ -61,7 +67,7 @@ def check_format(format: str, group_size: int | None) -> None:
         raise ValueError(f"format must be one of {', '.join(FORMATS)}, got {format!r}")
     if group_size is not None:
         ops.require_int("group_size", group_size, 1)
-        if format.startswith("orbit"):
+        if format.startswith("orbit") or format == "fp8-tensor":
             raise ValueError(f"group_size must be None for {format}, got {group_size}")
 
 
@@ -74,14 +80,23 @@ def _check_dense(dense: Tensor) -> None:
         )
     if dense.ndim != 2 or dense.shape[1] == 0:
         raise ValueError(f"dense must be [N, K] with K at least 1, got shape {list(dense.shape)}")
+
+
+def _check_magnitudes(dense: Tensor) -> float:
+    """Returns the greatest."""
+    greatest = 0.0
     for rows, slab in _slabs(dense):
-        if not float(slab.abs().amax()) <= _LARGEST_WEIGHT:
+        low, high = torch.aminmax(slab)
+        own = float(torch.maximum(-low, high))
+        greatest = max(greatest, own)
+        if not own <= _LARGEST_WEIGHT:
             row, column = (~(slab.abs() <= _LARGEST_WEIGHT)).nonzero()[0].tolist()
             row += rows.start
             raise ValueError(
                 "dense must be finite and at most 2^48 in magnitude, "
                 f"got {float(dense[row, column])} at [{row}, {column}]"
             )
+    return greatest
 
 
 def _slabs(dense: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -121,10 +136,17 @@ def _divisor(scale: Tensor) -> Tensor:
     return torch.where(scale > 0, scale, 1.0)
 
 
-def _fit_symmetric(groups: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _fit_symmetric(
+    groups: Tensor, dtype: torch.dtype, greatest: float | None
+) -> tuple[Tensor, Tensor]:
+    """Maps `greatest`, or else each group's own greatest magnitude, to the largest code."""
     largest = torch.finfo(dtype).max if dtype.is_floating_point else 127
-    scale = groups.abs().amax(-1, keepdim=True) / largest
-    values = (groups / _divisor(scale)).clamp_(-largest, largest)
+    if greatest is None:
+        scale = groups.abs().amax(-1, keepdim=True) / largest
+    else:
+        scale = groups.new_full((*groups.shape[:-1], 1), greatest) / largest
+    scale = torch.where(scale > 0, scale, _ZERO_GROUP_SCALE)
+    values = (groups / scale).clamp_(-largest, largest)
     if not dtype.is_floating_point:
         return values.round_().to(dtype).view(torch.uint8), scale
     if values.is_mps:  # which has no FP8 dtypes
@@ -132,24 +154,27 @@ def _fit_symmetric(groups: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return values.to(dtype).view(torch.uint8), scale
 
 
-def _quantize_bytes(dense: Tensor, format: str, group_size: int) -> Weight:
+def _quantize_bytes(dense: Tensor, format: str, group_size: int, greatest: float | None) -> Weight:
     k = dense.shape[1]
-    dtype = {"fp8": torch.float8_e4m3fn, "fp8-e5m2": torch.float8_e5m2}.get(format, torch.int8)
+    name = "e5m2" if format == "fp8-e5m2" else "e4m3"
+    fp8 = torch.float8_e5m2 if name == "e5m2" else torch.float8_e4m3fn
+    dtype = fp8 if format.startswith("fp8") else torch.int8
     blocks = (256, 64, 16, 4) if format == "int8-convrot" else ()
     rotation = next((ConvRot(block) for block in blocks if k % block == 0), None)
     codes, scale = new_rows(dense, 8), _new_grid(dense, group_size, torch.float32)
     for rows, slab in _slabs(dense):
         if rotation is not None:
             slab = ops.transform(slab, None, None, CONVROT, rotation.block)
-        fit = functools.partial(_fit_symmetric, dtype=dtype)
+        fit = functools.partial(_fit_symmetric, dtype=dtype, greatest=greatest)
         codes[rows, :k], scale[rows] = _per_group(fit, slab, group_size)
 
+    if greatest is not None and len(dense) > 0:
+        scale = scale[0, 0].clone()
     block = (1, group_size) if group_size < k else None
     if dtype == torch.int8:
         data = codes.view(dtype)[:, :k]
         w = Weight.int8(data, scale, block=block, transform=rotation, dtype=dense.dtype)
     else:
-        name = "e4m3" if format == "fp8" else "e5m2"
         w = Weight.fp8(codes[:, :k], scale, name, block=block, dtype=dense.dtype)
     # A view would lose its padding, and so its alignment, when moved to another device.
     padded = w.tensors._replace(codes=codes.view(w.tensors.codes.dtype))
@@ -160,15 +185,15 @@ def _fit_affine(groups: Tensor, top: int, dtype: torch.dtype) -> tuple[Tensor, T
     """Tries a few clippings of each group's range, and keeps the least squared error.
 
     Zero is always a level, where the range holds it. That costs a little squared error, yet models
-    agree far better with their originals than under a free least-squares fit.
+    agree far better with their originals than under a free least-squares fit. The scale is NaN
+    where a 16-bit dtype does not hold the group's step as a normal number.
     """
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    full_scale = (high - low) / top
-    steps = torch.arange(_CLIPPINGS, dtype=torch.float32, device=groups.device)
-    fractions = 1 - steps * _CLIPPING_STEP / (top + 1)
-    scales = (full_scale * fractions).to(dtype).float()
-    lowest_level = (low / _divisor(full_scale)).round() * scales
-    shifts = torch.where((low < 0) & (high > 0), lowest_level, low).to(dtype).float()
+    span, limits = high - low, torch.finfo(dtype)
+    fractions = groups.new_tensor([1 - levels / (top + 1) for levels in _CLIPPINGS])
+    scales = (span / top * fractions).to(dtype).float()
+    lowest = ((low + high) / 2 / _divisor(scales) - top / 2).clamp_(-top, 0).round_()
+    shifts = torch.where((low <= 0) & (high >= 0), lowest * scales, low).to(dtype).float()
 
     def encode(scale: Tensor, shift: Tensor) -> Tensor:
         return (groups - shift).div_(_divisor(scale)).round_().clamp_(0, top)
@@ -179,31 +204,40 @@ def _fit_affine(groups: Tensor, top: int, dtype: torch.dtype) -> tuple[Tensor, T
     ]
     best = torch.stack(errors, -1).argmin(-1, keepdim=True)
     scale, shift = scales.gather(-1, best), shifts.gather(-1, best)
-    return encode(scale, shift).to(torch.uint8), scale, shift
+    codes = encode(scale, shift).to(torch.uint8)
+    if limits.bits == 16:
+        lost = ((span > 0) & (span < limits.tiny * top)) | (span > limits.max / 2)
+        scale.masked_fill_(lost, torch.nan)
+    return codes, scale, shift
 
 
-def _factor_dtype(dense: Tensor, top: int, group_size: int) -> torch.dtype:
-    """The dense dtype if it has 16 bits and holds every group's step as a normal number."""
-    if dense.element_size() != 2:
-        return torch.float32
-    limits = torch.finfo(dense.dtype)
-    for _, slab in _slabs(dense):
-        (span,) = _per_group(lambda g: ((g.amax(-1) - g.amin(-1))[..., None],), slab, group_size)
-        if bool((((span > 0) & (span < limits.tiny * top)) | (span > limits.max / 2)).any()):
-            return torch.float32
-    return dense.dtype
+def _fit_rows(
+    dense: Tensor, bits: int, group_size: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The packed codes, and scales and shifts of `dtype`."""
+    k = dense.shape[1]
+    packed = new_rows(dense, bits)
+    scale, shift = _new_grid(dense, group_size, dtype), _new_grid(dense, group_size, dtype)
+    if dense.is_cpu:
+        whole = dense.dtype in FLOAT_DTYPES and dense.stride(1) == 1
+        for rows, slab in [(slice(None), dense)] if whole else _slabs(dense):
+            layout = Layout(len(slab), k, bits, UNSIGNED, 1, group_size).text
+            ops.call(ops.quantize_weight, slab, layout, packed[rows], scale[rows], shift[rows])
+        return packed, scale, shift
+    fit = functools.partial(_fit_affine, top=(1 << bits) - 1, dtype=dtype)
+    for rows, slab in _slabs(dense):
+        codes, scale[rows], shift[rows] = _per_group(fit, slab, group_size)
+        packed[rows, : ceil_div(k * bits, 8)] = pack(codes, bits)
+    return packed, scale, shift
 
 
 def _quantize_affine(dense: Tensor, bits: int, group_size: int) -> Weight:
     n, k = dense.shape
-    top = (1 << bits) - 1
-    dtype = _factor_dtype(dense, top, group_size)
-    packed = new_rows(dense, bits)
-    scale, shift = _new_grid(dense, group_size, dtype), _new_grid(dense, group_size, dtype)
-    fit = functools.partial(_fit_affine, top=top, dtype=dtype)
-    for rows, slab in _slabs(dense):
-        codes, scale[rows], shift[rows] = _per_group(fit, slab, group_size)
-        packed[rows, : ceil_div(k * bits, 8)] = pack(codes, bits)
+    dtype = dense.dtype if dense.element_size() == 2 else torch.float32
+    packed, scale, shift = _fit_rows(dense, bits, group_size, dtype)
+    if not dense.is_meta and bool(scale.isnan().any()):
+        del packed, scale, shift
+        packed, scale, shift = _fit_rows(dense, bits, group_size, torch.float32)
     return Weight.affine(
         packed, scale, shift, bits=bits, shape=(n, k), group_size=group_size, dtype=dense.dtype
     )
@@ -215,12 +249,12 @@ def _quantize_orbit(dense: Tensor, bits: int, seed: int) -> Weight:
     centroids, encode = lloyd_max(k, bits)[0].to(dense.device), make_encoder(k, bits, dense.device)
     stream = dense.new_empty(ceil_div(n * k * bits, 8), dtype=torch.uint8)
     norms = dense.new_empty(n, dtype=torch.bfloat16)
+    # Both of these round exactly as OrbitQuant's rotation does.
+    transform = ops.transform if dense.is_cpu else portable.transform
     for rows, slab in _slabs(dense):
         norm = torch.linalg.vector_norm(slab, dim=1)
-        # The portable rotation rounds exactly as OrbitQuant's does, on every device.
-        unit = portable.transform(
-            slab, rotation.gather, rotation.column_scale, HADAMARD, rotation.block
-        ).div_(norm.clamp(min=_ORBIT_SMALLEST_NORM)[:, None])
+        unit = transform(slab, rotation.gather, rotation.column_scale, HADAMARD, rotation.block)
+        unit.div_(norm.clamp(min=_ORBIT_SMALLEST_NORM)[:, None])
         packed = pack(encode(unit.flatten()), bits)
         start = rows.start * k * bits // 8
         stream[start : start + len(packed)] = packed

@@ -87,4 +87,11 @@ const Backend& backend() {
   return kBackend;
 }
 
+void quantize_weight(const Matrix& dense, const Weight& w, const Device& device,
+                     const Context& context) {
+  constexpr double kTimesDequantize = 10;
+  const int workers = workers_for(kTimesDequantize * dequantize_cost_us(w), device);
+  widest_isa(device).quantize_weight(dense, w, workers, context);
+}
+
 }  // namespace bitroof::cpu

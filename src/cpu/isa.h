@@ -17,6 +17,8 @@ struct Isa {
   RunKernel few_rows = nullptr;
   RunKernel many_rows = nullptr;
   void (*prepare)(const Preparation&, int workers, const Context&) = nullptr;
+  void (*quantize_weight)(const Matrix& dense, const Weight&, int workers,
+                          const Context&) = nullptr;
   void (*dequantize)(const Weight&, const Matrix& out, int workers, const Context&) = nullptr;
 };
 

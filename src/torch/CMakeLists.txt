@@ -14,7 +14,7 @@ file(TO_CMAKE_PATH "${torch_root}" torch_root)
 # Not cached: pip's isolated builds put torch in a new folder each time.
 find_library(torch_cpu_library torch_cpu PATHS "${torch_root}/lib" NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
-add_library(bitroof_torch MODULE context.cpp describe.cpp ops.cpp tensor.cpp)
+add_library(bitroof_torch MODULE context.cpp describe.cpp ops.cpp quantize_weight.cpp tensor.cpp)
 target_include_directories(bitroof_torch SYSTEM PRIVATE "${torch_root}/include")
 target_compile_definitions(bitroof_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(bitroof_torch PRIVATE bitroof "${torch_cpu_library}" ${CMAKE_DL_LIBS})

@@ -8,6 +8,7 @@ add_executable(core_tests
   kernel_fixture.cpp
   linear_test.cpp
   planner_test.cpp
+  quantize_weight_test.cpp
   quantized_test.cpp
   reference.cpp
   scalar_test.cpp)

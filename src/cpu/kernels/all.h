@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/few_rows.h"
+#include "cpu/kernels/fit.h"
 #include "cpu/kernels/general.h"
 #include "cpu/kernels/many_rows.h"
 #include "cpu/kernels/prepare.h"
@@ -16,6 +17,7 @@ consteval Isa describe_isa(uint32_t features) {
           .few_rows = few_rows::run,
           .many_rows = many_rows::run<F32Operands>,
           .prepare = prepare::run,
+          .quantize_weight = fit::run,
           .dequantize = dequantize};
 }
 

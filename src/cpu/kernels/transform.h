@@ -165,9 +165,14 @@ inline BITROOF_NOINLINE void load_span(const Steps& steps, const Matrix& x, int6
     }
   }
   if (block == 1) return;
-  const auto gain = static_cast<float>(1 / std::sqrt(static_cast<double>(block)));
+  // Of 1/√block, the power of two comes first, so that no sum overflows. The rest comes last, so
+  // that the result rounds as in the formats' own quantizers.
+  const int stages = std::countr_zero(static_cast<uint64_t>(block));
   const auto multiply = rotation == BITROOF_ROTATION_CONVROT ? rotate<true> : rotate<false>;
-  multiply(values, round_up<int64_t>(count, kNear), std::min(block, kSpan), gain);
+  multiply(values, round_up<int64_t>(count, kNear), std::min(block, kSpan),
+           1 / static_cast<float>(1 << stages / 2));
+  for (int64_t i = 0; stages % 2 != 0 && i < count; ++i)
+    values[i] *= std::numbers::sqrt2_v<float> / 2;
 }
 
 }  // namespace bitroof::cpu::BITROOF_ISA::transform
