@@ -61,6 +61,16 @@
 #define BITROOF_NOINLINE __declspec(noinline)
 #endif
 
+// Has a vector stand in a register here. Otherwise GCC regroups the sums of an unrolled loop, and
+// spills them.
+#if defined(__GNUC__) && !defined(__clang__) && defined(BITROOF_X86)
+#define BITROOF_PIN(vector) __asm__ volatile("" : "+v"(vector))
+#elif defined(__GNUC__) && !defined(__clang__) && defined(BITROOF_ARM)
+#define BITROOF_PIN(vector) __asm__ volatile("" : "+w"(vector))
+#else
+#define BITROOF_PIN(vector) static_cast<void>(vector)
+#endif
+
 namespace bitroof::cpu {
 
 // Four floats with arithmetic, which GCC and Clang map to whatever vectors the processor has.

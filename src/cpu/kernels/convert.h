@@ -18,6 +18,12 @@ BITROOF_INLINE void cover_with_vectors(int64_t count, const Step& step) {
   step(count - kLanes);
 }
 
+template <class Lanes>
+BITROOF_INLINE Lanes pinned(Lanes a) {
+  if constexpr (requires { a.raw; }) BITROOF_PIN(a.raw);
+  return a;
+}
+
 // Calls body(i, j) for a tile of sums that is to stay in registers.
 template <int kRows, int kCols, class Body>
 BITROOF_INLINE void for_each_sum(const Body& body) {

@@ -68,7 +68,7 @@ BITROOF_INLINE void multiply_words(std::array<std::array<Lanes, kPanels>, kRows>
         const Floats weight = splat(weights[n * kPitch]);
         BITROOF_UNROLL
         for (size_t p = 0; p < kPanels; ++p)
-          tile[n][p] = multiply_add(weight, column[p], tile[n][p]);
+          tile[n][p] = pinned(multiply_add(weight, column[p], tile[n][p]));
       }
     }
   } while (weights != end);

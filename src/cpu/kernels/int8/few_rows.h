@@ -82,7 +82,7 @@ BITROOF_INLINE void add_unit(const std::array<Ints, kVectors>& levels, const flo
       BITROOF_UNROLL
       for (int m = 0; m < kM; ++m) {
         const Ints inputs = load_words(x + ((m * kVectors + j) * Dot::kParts + i) * kLanes);
-        partial[m] = Dot::multiply_add(parts[i], inputs, partial[m]);
+        partial[m] = pinned(Dot::multiply_add(parts[i], inputs, partial[m]));
       }
     }
   }
