@@ -13,9 +13,18 @@ def has_native_cuda():
     return torch.cuda.is_available() and bitroof.testing.kernels("cuda") != ("portable",)
 
 
+planned_as = []  # pytest's --plan-as, as a number
+
+
+def architecture():
+    """That of the GPU as the planner sees it, such as 86."""
+    major, minor = torch.cuda.get_device_capability()
+    return planned_as[0] if planned_as else 10 * major + minor
+
+
 def has_tuned_bf16(device):
     """GPUs before sm_80 have no bf16 tensor cores."""
-    return device != "cuda" or torch.cuda.get_device_capability() >= (8, 0)
+    return device != "cuda" or architecture() >= 80
 
 
 def embed(tensor, offset=0, padding=0):
@@ -69,7 +78,9 @@ class Backend:
         """{kernel: y} for every kernel that accepts the call; at least one must."""
         found = {}
         shape = (*x.shape[:-1], w.shape[0])
-        poison = x.new_full(shape, torch.nan, dtype=options.get("out_dtype") or x.dtype)
+        poison = torch.full(
+            shape, torch.nan, dtype=options.get("out_dtype") or x.dtype, device=x.device
+        )
         for name in self.accepting(x, w, bias, **options):
             out = embed(poison, out_offset, out_padding)
             with bitroof.testing.force_kernel(name):

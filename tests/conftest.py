@@ -1,8 +1,22 @@
+import contextlib
+
 import pytest
 import torch
 
 import bitroof
-from backends import Backend, has_native_cuda
+from backends import Backend, has_native_cuda, planned_as
+
+
+def pytest_addoption(parser):
+    parser.addoption("--plan-as", metavar="sm_NN", help="choose GPU kernels as this device would")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _plan_as(pytestconfig):
+    name = pytestconfig.getoption("--plan-as")
+    with bitroof.testing.plan_as(name) if name else contextlib.nullcontext():
+        planned_as[:] = [int(name.strip("sm_a"))] if name else []
+        yield
 
 
 def pytest_collection_modifyitems(items):

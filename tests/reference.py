@@ -8,12 +8,12 @@ import torch
 
 import bitroof
 from backends import embed
+from row_reference import EPS32, QuantizedRows, activate, rounded_table
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
 FLOATS = (F16, BF16, F32)
 SCALE_DTYPES = (*FLOATS, E4M3, E8M0, torch.int8, torch.uint8)
-EPS32 = torch.finfo(F32).eps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +26,9 @@ class Format:
     coarse: tuple | None = None  # in groups
     transform: str | None = None  # or "convrot", "orbit", "gather", "column_scale"
     rows: str = "aligned"  # or "tight", "flat", "offset"
+    rotation_block: int = 0  # by default, the largest usual one that divides K
+    activations: str = "float"
+    input_act: str | None = None
 
 
 INT4 = Format(shift="shift", scale_dtype=BF16)
@@ -34,6 +37,12 @@ FP8 = Format("e4m3", 8, (1, 0))
 CONVROT = dataclasses.replace(INT8, transform="convrot")
 ORBIT3 = Format("table", 3, (1, 0), BF16, transform="orbit", rows="flat")
 MAIN_FORMATS = {"int4": INT4, "int8": INT8, "fp8": FP8, "convrot": CONVROT, "orbit3": ORBIT3}
+
+W8A8 = dataclasses.replace(CONVROT, activations="int8")
+W4A4 = dataclasses.replace(ORBIT3, bits=4, activations="orbit4")
+FP8_FP8 = dataclasses.replace(FP8, activations="fp8")
+QUANTIZED_FORMATS = {"w8a8": W8A8, "w4a4": W4A4, "fp8-fp8": FP8_FP8}
+ALL_FORMATS = MAIN_FORMATS | QUANTIZED_FORMATS
 
 
 def pack_bits(codes, bits):
@@ -45,17 +54,22 @@ def pack_bits(codes, bits):
 
 
 @functools.cache
-def rotation_matrix(kind, block):
+def rotation_matrix(kind, block, device):
     base = 1 - 2 * torch.eye(4).flip(0) if kind == "convrot" else torch.tensor([[1, 1], [1, -1]])
     matrix = torch.ones(1, 1, dtype=F64)
     while len(matrix) < block:
         matrix = torch.kron(matrix, base.double())
-    return matrix / math.sqrt(block)
+    return (matrix / math.sqrt(block)).to(device)
 
 
 def rotate(values, kind, block):
-    matrix = rotation_matrix(kind, block).to(values.device)
-    return (values.unflatten(-1, (-1, block)) @ matrix).flatten(-2)
+    """A large matrix is the Kronecker product of two smaller ones."""
+    inner = min(block, 256)
+    outer_matrix, inner_matrix = (
+        rotation_matrix(kind, side, values.device) for side in (block // inner, inner)
+    )
+    rotated = values.unflatten(-1, (-1, block // inner, inner)) @ inner_matrix
+    return (rotated.mT @ outer_matrix).mT.flatten(-3)
 
 
 class Case:
@@ -99,6 +113,11 @@ class Case:
                 shift = shift * self._expand(options["coarse_shift"], coarse)
 
         self.stored = scale * values + shift
+        self.stored_for_integers = self.stored
+        if table is not None and form.activations != "float":
+            self.stored_for_integers = scale * rounded_table(table)[codes.long()] + shift
+        self.mode = {"activations": form.activations, "input_act": form.input_act}
+        self.columns = 2 * k if form.input_act == "swiglu" else k  # of x
         self.magnitude = (scale * values).abs() + shift.abs()
         self.w = self._wrap(codes, stored_scale, table, options)
 
@@ -143,12 +162,14 @@ class Case:
             self.steps["gather"] = torch.randperm(k, **self.random)
         if kind == "orbit":
             signs = torch.randint(2, (k,), dtype=torch.int8, **self.random) * 2 - 1
-            self.steps.update(column_scale=signs, rotation="hadamard", block=min(k & -k, 1024))
+            self.steps.update(column_scale=signs, rotation="hadamard", block=min(k & -k, 65536))
         if kind == "column_scale":
             self.steps["column_scale"] = (0.5 + torch.rand(k, **self.random)).to(F16)
         if kind == "convrot":
             block = next(block for block in (256, 64, 16, 4, 1) if k % block == 0)
             self.steps.update(rotation="convrot", block=block)
+        if self.form.rotation_block:
+            self.steps["block"] = self.form.rotation_block
         return bitroof.Transform(**self.steps) if kind else None
 
     def _wrap(self, codes, scale, table, options):
@@ -192,24 +213,58 @@ class Case:
         rows = rows * self.steps.get("column_scale", 1)
         return rows[:, self.steps["gather"].argsort()] if "gather" in self.steps else rows
 
+    def quantized_rows(self, x):
+        z = self.transformed(activate(x, self.form.input_act))
+        mixed = "rotation" in self.steps or self.form.input_act is not None
+        return QuantizedRows.of(z, self.form.activations, mixed=mixed)
+
+    def label(self, kernel, x):
+        return f"{kernel}: {self.form}, W {self.n}x{self.k}, x {list(x.shape)} {x.dtype}"
+
     def check(self, results, x, bias=None):
-        """Holds each of {kernel: y} to the two bounds of docs/formats.md."""
-        z = self.transformed(x)
-        offset = z.new_zeros(self.n) if bias is None else bias.double()
+        """Holds each of {kernel: y} to the bounds of docs/formats.md."""
+        offset = self.stored.new_zeros(self.n) if bias is None else bias.double()
+        if self.form.activations == "float":
+            self._check_float(results, x, offset)
+        else:
+            self._check_quantized(results, x, offset)
+
+    def _check_quantized(self, results, x, offset):
+        rows, stored = self.quantized_rows(x), self.stored_for_integers
+        expected = rows.values @ stored.T + offset
+        magnitude = self.magnitude + (stored - self.stored).abs()
+        # Tensor cores keep about 13 bits of a sum of FP8 products, until it is promoted.
+        short_sums = self.form.activations == "fp8" and x.is_cuda
+        factor = 2**-8 if short_sums else (8 + math.sqrt(self.k)) * EPS32 + rows.scale_error
+        doubt = rows.doubt @ magnitude.T + EPS32 * offset.abs()
+        bound = factor * (rows.values.abs() @ magnitude.T) + (1 + factor) * doubt
+        for kernel, y in results.items():
+            assert_within(y, expected, bound, self.label(kernel, x))
+            if short_sums and y.numel() >= 256:  # where that bound would hide a wrong term
+                terms = (rows.values.square() @ magnitude.square().T).sum().sqrt()
+                rounding = (
+                    torch.finfo(y.dtype).eps / 2 * (expected.abs() + torch.finfo(y.dtype).tiny)
+                )
+                allowed = 2**-9 * terms + (doubt + rounding).norm()
+                assert (y - expected).norm() <= allowed, self.label(kernel, x)
+
+    def _check_float(self, results, x, offset):
+        activated = activate(x, self.form.input_act)
+        z = self.transformed(activated)
         expected = z @ self.stored.T + offset
         limits = torch.finfo(x.dtype)
         factor = 2 * limits.eps + (8 + math.sqrt(self.k)) * EPS32
         if self.exact:
             factor = EPS32 * (16 + math.sqrt(self.k) if self.form.code in ("e4m3", "e5m2") else 1)
         bound = factor * (z.abs() @ self.magnitude.T) + EPS32 * offset.abs()
-        if self.steps:  # rounding z to x's dtype may underflow, and rotating it may cancel
+        if self.steps or self.form.input_act:  # rounding z may underflow, and rotating it cancel
             floor = limits.tiny * limits.eps + 8 * EPS32 * z.abs().amax(-1, keepdim=True)
             bound += floor * self.magnitude.sum(1)
         for kernel, y in results.items():
-            label = f"{kernel}: {self.form}, W {self.n}x{self.k}, x {list(x.shape)} {x.dtype}"
+            label = self.label(kernel, x)
             assert_within(y, expected, bound, label)
             if y.numel() >= 1024 and self.k >= 32 and not self.exact:
-                self._check_rms(y, expected, x, z, offset, label)
+                self._check_rms(y, expected, activated.to(x.dtype), z, offset, label)
 
     def _check_rms(self, y, expected, x, z, offset, label):
         error = (y - expected).norm()
@@ -222,7 +277,7 @@ class Case:
             assert ratio <= 1.5, f"{label}: the RMS error is {ratio:.2f} times the baseline's"
 
     def verify(self, backend, x, bias=None, **options):
-        results = backend.results(x, self.w, bias, **options)
+        results = backend.results(x, self.w, bias, **self.mode, **options)
         self.check(results, x, bias)
         return results
 

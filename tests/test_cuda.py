@@ -11,15 +11,29 @@ import torch
 
 import bitroof
 from backends import Backend, embed, take_guarded
-from reference import BF16, CONVROT, F16, F32, INT4, INT8, MAIN_FORMATS, ORBIT3, Case
+from reference import (
+    ALL_FORMATS,
+    BF16,
+    CONVROT,
+    F16,
+    F32,
+    FP8_FP8,
+    INT4,
+    INT8,
+    ORBIT3,
+    QUANTIZED_FORMATS,
+    W4A4,
+    W8A8,
+    Case,
+)
 
 pytestmark = pytest.mark.cuda
-every_format = pytest.mark.parametrize("form", MAIN_FORMATS.values(), ids=MAIN_FORMATS)
+every_format = pytest.mark.parametrize("form", ALL_FORMATS.values(), ids=ALL_FORMATS)
 
 
-def each_kernel(x, w):
+def each_kernel(x, case):
     """A list of (name, context manager)."""
-    names = Backend.native("cuda").accepting(x, w)
+    names = Backend.native("cuda").accepting(x, case.w, **case.mode)
     assert names
     return [(name, bitroof.testing.force_kernel(name)) for name in names]
 
@@ -31,45 +45,67 @@ def require_memory(gibibytes):
 
 
 @pytest.mark.parametrize("m", [1, 16, 48, 64, 256])
-def test_asynchronous_copies_do_not_race(m):
-    case = Case(replace(INT4, scale_dtype=F16), 2048, 4096, "cuda")
+@pytest.mark.parametrize(
+    "form",
+    [replace(INT4, scale_dtype=F16), *QUANTIZED_FORMATS.values()],
+    ids=["int4", *QUANTIZED_FORMATS],
+)
+def test_asynchronous_copies_do_not_race(form, m):
+    case = Case(form, 2048, 4096, "cuda")
     x = case.draw(m, 4096, dtype=F16)
-    for kernel, forced in each_kernel(x, case.w):
+    for kernel, forced in each_kernel(x, case):
         with forced:
-            runs = torch.stack([bitroof.linear(x, case.w) for _ in range(100)])
+            runs = torch.stack([bitroof.linear(x, case.w, **case.mode) for _ in range(100)])
         case.check({kernel: runs[0]}, x)
         assert (runs == runs[0]).all(), kernel
 
 
-@pytest.mark.parametrize(
-    ("form", "m", "n", "k"),
-    [
-        (INT8, 32769, 65536, 16),
-        (INT8, 131073, 16, 16384),
-        (CONVROT, 131073, 16, 16384),
-        (INT4, 65536, 16, 256),
-        (CONVROT, 262141, 16, 256),
-        (ORBIT3, 262141, 16, 256),
-        (INT4, 1100001, 16, 256),
-    ],
-    ids=["y", "x", "rotated x", "2^16 rows", "convrot rows", "orbit rows", "2^16 tiles"],
-)
+LARGE = {
+    "y": (INT8, 32769, 65536, 16),
+    "y of w8a8": (W8A8, 32769, 65536, 64),
+    "y of fp8": (FP8_FP8, 32769, 65536, 64),
+    "x": (INT8, 131073, 16, 16384),
+    "rotated x": (CONVROT, 131073, 16, 16384),
+    "quantized x": (W8A8, 131073, 16, 16384),
+    "2^16 rows": (INT4, 65536, 16, 256),
+    "convrot rows": (CONVROT, 262141, 16, 256),
+    "orbit rows": (ORBIT3, 262141, 16, 256),
+    **{f"{name} rows": (form, 262141, 16, 256) for name, form in QUANTIZED_FORMATS.items()},
+    "2^16 tiles": (INT4, 1100001, 16, 256),
+}
+
+
+@pytest.mark.parametrize(("form", "m", "n", "k"), LARGE.values(), ids=LARGE)
 def test_offsets_and_row_counts_do_not_overflow(form, m, n, k):
     require_memory(20)
     case = Case(form, n, k, "cuda")
     period = 61  # shares no factor with a tile or a wrapped offset
     pattern = case.draw(period, k, dtype=F16)
     x = pattern.repeat(m // period + 1, 1)[:m]
-    for kernel, forced in each_kernel(x, case.w):
+    for kernel, forced in each_kernel(x, case):
         out = embed(x.new_full((1, 1), torch.nan).expand(m, n))
         with forced:
-            bitroof.linear(x, case.w, out=out)
+            bitroof.linear(x, case.w, **case.mode, out=out)
         y = take_guarded(out)
         # Each element lies between the least and the greatest of those with the same inputs.
         whole = y[: m // period * period].unflatten(0, (-1, period))
         case.check({kernel: whole.amin(0), f"{kernel} ": whole.amax(0)}, pattern)
         case.check({kernel: y[-period:]}, x[-period:])
         del out, y, whole
+
+
+@pytest.mark.parametrize("form", QUANTIZED_FORMATS.values(), ids=QUANTIZED_FORMATS)
+def test_quantized_activations_beyond_2_to_the_31(form):
+    require_memory(12)
+    case, period = Case(form, 16, 16384, "cuda"), 61
+    pattern = case.draw(period, 16384, dtype=BF16)
+    xq = bitroof.quantize_activations(pattern.repeat(2150, 1), case.w, form.activations)
+    case.quantized_rows(pattern).check(xq.codes[-period:], xq.scale[-period:])
+    for part in (xq.codes.view(torch.int64), xq.scale):
+        assert (part.unflatten(0, (-1, period)) == part[-period:]).all()
+    for kernel, y in Backend.native("cuda").results(xq, case.w).items():
+        repeats = y.unflatten(0, (-1, period))
+        case.check({kernel: repeats.amin(0), f"{kernel} ": repeats.amax(0)}, pattern)
 
 
 def test_a_weight_beyond_four_gibibytes():
@@ -88,12 +124,12 @@ def test_a_weight_beyond_four_gibibytes():
 def test_graph_capture_on_a_side_stream(form, m):
     case = Case(form, 384, 1024, "cuda")
     x, bias = case.draw(m, 1024, dtype=BF16), case.draw(384, dtype=BF16)
-    for kernel, forced in each_kernel(x, case.w):
+    for kernel, forced in each_kernel(x, case):
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         torch.cuda.synchronize()
         with forced, torch.cuda.stream(stream):
             graph.capture_begin()  # torch.cuda.graph would also collect garbage, slowly
-            y = bitroof.linear(x, case.w, bias)
+            y = bitroof.linear(x, case.w, bias, **case.mode)
             graph.capture_end()
         x.copy_(case.draw(m, 1024, dtype=BF16))
         graph.replay()
@@ -109,6 +145,7 @@ def digest_of_captured_calls():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = [bitroof.linear(x[:m], w, out_dtype=F32) for w in weights for m in (16, 200)]
+        results.append(bitroof.linear(x, weights[1], activations="orbit4", out_dtype=F32))
     x.copy_(inputs)
     graph.replay()
     y = torch.cat(results).cpu()
@@ -134,7 +171,7 @@ def test_weights_are_not_read_early(form, writer):
     x = cases[0].draw(4, 2048, dtype=BF16)
     main = torch.cuda.current_stream()
     copier = torch.cuda.Stream() if writer == "another stream" else main
-    for kernel, forced in each_kernel(x, slots[0]):
+    for kernel, forced in each_kernel(x, cases[0]):
         results = []
         with forced:
             for step in range(30):
@@ -148,14 +185,16 @@ def test_weights_are_not_read_early(form, writer):
                             torch.add(source, 0, out=target)
                 if copier is not main:
                     main.wait_stream(copier)
-                results.append(bitroof.linear(x, slot))
+                results.append(bitroof.linear(x, slot, **case.mode))
         for index, case in enumerate(cases):
             case.check({kernel: results[index]}, x)
             assert (torch.stack(results[index::3]) == results[index]).all(), kernel
 
 
-@pytest.mark.parametrize("form", [INT4, CONVROT], ids=["int4", "convrot"])
-@pytest.mark.parametrize("m", [1, 64])
+@pytest.mark.parametrize(
+    "form", [INT4, CONVROT, W8A8, W4A4], ids=["int4", "convrot", "w8a8", "w4a4"]
+)
+@pytest.mark.parametrize("m", [1, 64, 1000])
 def test_a_chain_of_layers_waits_for_each_input(form, m):
     """Overlapped launches must neither read x early nor overwrite memory that is being reused."""
     case = Case(form, 2048, 2048, "cuda", size=0.013)
@@ -164,11 +203,11 @@ def test_a_chain_of_layers_waits_for_each_input(form, m):
     def chain(pause):
         y = x
         for _ in range(8):
-            y = bitroof.linear(y, case.w)
+            y = bitroof.linear(y, case.w, **case.mode)
             pause()
         return y
 
-    for kernel, forced in each_kernel(x, case.w):
+    for kernel, forced in each_kernel(x, case):
         with forced:
             expected = chain(torch.cuda.synchronize)
             graph = torch.cuda.CUDAGraph()
@@ -231,15 +270,68 @@ def peak_beyond_result(function):
     return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated(), result
 
 
-@pytest.mark.parametrize(("format", "limit"), [("int8-convrot", None), ("orbit4", 8 << 20)])
-def test_scratch_stays_within_its_limit(format, limit):
-    require_memory(8)
-    w = bitroof.quantize(torch.randn(13824, 5120, dtype=BF16, device="cuda"), format)
+@pytest.mark.parametrize(
+    ("form", "limit"),
+    [(CONVROT, None), (ORBIT3, 8 << 20), (W8A8, None), (W4A4, None), (FP8_FP8, 8 << 20)],
+    ids=["convrot", "orbit3", "w8a8", "w4a4", "fp8"],
+)
+def test_scratch_stays_within_its_limit(form, limit):
+    require_memory(12)
+    case = Case(form, 13824, 5120, "cuda")
     x = torch.randn(75600, 5120, dtype=BF16, device="cuda")
-    peak, y = peak_beyond_result(lambda: bitroof.linear(x, w, scratch_limit=limit))
+    peak, y = peak_beyond_result(
+        lambda: bitroof.linear(x, case.w, **case.mode, scratch_limit=limit)
+    )
     assert peak <= (limit or 64 << 20) + (2 << 20)  # torch rounds allocations up
-    expected = x[-64:].float() @ w.dequantize(F32).T
-    assert (y[-64:] - expected).norm() < 0.01 * expected.norm()
+    case.check({"the planner's choice": y[209::210]}, x[209::210])  # some rows of every slab
+
+
+def test_lora_stays_within_the_scratch_limit():
+    require_memory(8)
+    case = Case(replace(W8A8, input_act="swiglu"), 512, 5120, "cuda")
+    x = torch.randn(75600, 10240, dtype=BF16, device="cuda")
+    lora = [(x[:32, :5120] / 64, x[:512, :32] / 8, strength) for strength in (1, 0.5)]
+    bitroof.linear(x[:64], case.w, **case.mode, lora=lora)  # cuBLAS keeps a workspace
+    peak, y = peak_beyond_result(lambda: bitroof.linear(x, case.w, **case.mode, lora=lora))
+    assert peak <= 68 << 20
+    expected = bitroof.linear(x[209::210], case.w, **case.mode, lora=lora).float()
+    assert ((y[209::210] - expected).norm(dim=1) < 0.01 * expected.norm(dim=1)).all()
+
+
+def test_no_mode_synchronizes_or_escapes_a_capture():
+    """Nor does comparing transforms, which the moves have put in separate tensors."""
+    q, k, other = (
+        bitroof.quantize(torch.randn(64, 256), "orbit4", seed=seed).to("cuda") for seed in (0, 0, 1)
+    )
+    x = torch.zeros(40, 256, dtype=F16, device="cuda")
+    lora = [(torch.randn(4, 256).cuda(), torch.randn(64, 4).cuda(), s) for s in (0.5, 0.25)]
+
+    def run():
+        xq = bitroof.quantize_activations(x, q, "orbit4", input_act="gelu_tanh")
+        with pytest.raises(ValueError, match="must have the transform"):
+            bitroof.linear(xq, other)
+        return torch.cat([bitroof.linear(xq, q), bitroof.linear(xq, k, lora=lora)])
+
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        run()  # cuBLAS cannot start inside a capture
+        graph.capture_begin()
+        y = run()
+        graph.capture_end()
+    torch.cuda.synchronize()
+    x.normal_()
+    graph.replay()
+    assert torch.equal(y, run())
+
+
+def test_plan_as_keeps_to_an_older_devices_kernels():
+    case = Case(INT8, 1024, 1024, "cuda")
+    x = case.draw(1024, 1024, dtype=F16)
+    chosen = bitroof.plan(x, case.w)
+    with bitroof.testing.plan_as("sm_75"):
+        assert not any("wgmma" in name for name in case.verify(Backend.native("cuda"), x))
+    assert bitroof.plan(x, case.w) == chosen
 
 
 @pytest.mark.parametrize("format", ["int8-convrot", "int4"])

@@ -1,5 +1,6 @@
 """Bytes and results from the projects that define the formats."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ from safetensors import safe_open
 
 import bitroof
 from bitroof import ops
-from bitroof.codebooks import lloyd_max
+from bitroof.codebooks import lloyd_max, surrogates
 from bitroof.layout import CONVROT, HADAMARD
 from reference import BF16, F16, F32, relative_error
 
@@ -164,3 +165,90 @@ def test_compressed_tensors(backend, name):
         zero_point=zero_point,
     )
     check(backend, w, vectors)
+
+
+@pytest.mark.parametrize("group", [0, 16, 64, 256])
+def test_w8a8(backend, group):
+    vectors, _ = load(f"int8_convrot_g{group}", backend.device)
+    x, bias = vectors["x"], vectors.get("bias")
+    plain = bitroof.Weight.int8(vectors["weight"], vectors["weight_scale"])
+    # comfy-kitchen's portable path rounds the rotated row, and its quotients, to x's dtype.
+    xq = bitroof.quantize_activations(vectors.get("x_rot_comfy", x), plain, "int8")
+    torch.testing.assert_close(xq.scale, vectors["x_scale"])
+    assert (xq.codes.int() - vectors["x_q"]).abs().max() <= 1
+    given = replace(xq, codes=vectors["x_q"], scale=vectors["x_scale"])
+    for kernel, y in backend.results(given, plain, bias).items():
+        assert relative_error(y, vectors["y_w8a8"]) <= TOLERANCE[x.dtype], kernel
+
+    rotation = bitroof.ConvRot(group) if group else None
+    w = bitroof.Weight.int8(vectors["weight"], vectors["weight_scale"], transform=rotation)
+    for kernel, y in backend.results(x, w, bias, activations="int8").items():
+        assert relative_error(y, vectors["y_ref"]) <= 5e-2, kernel
+
+
+def test_block_fp8_with_fp8_activations(backend):
+    vectors, _ = load("fp8_block128", backend.device)
+    w = bitroof.Weight.fp8(vectors["weight"], vectors["weight_scale_inv"], block=(128, 128))
+    for kernel, y in backend.results(vectors["x"], w, activations="fp8").items():
+        assert relative_error(y, vectors["y_ref"]) <= 5e-2, kernel
+    # DeepGEMM gives each 128 columns a scale, as rows of 128 get here.
+    narrow = bitroof.Weight.fp8(vectors["weight"][:, :128], vectors["weight_scale_inv"][0, 0])
+    xq = bitroof.quantize_activations(vectors["x"].unflatten(1, (-1, 128)), narrow, "fp8")
+    torch.testing.assert_close(xq.scale[..., 0], vectors["x_scale"])
+    steps = xq.codes.view(torch.uint8).flatten(1).int() - vectors["x_q"].view(torch.uint8)
+    assert steps.abs().max() <= 1
+    assert steps.count_nonzero() <= 0.01 * steps.numel()  # ties, which a reciprocal may break
+
+
+def test_orbit_surrogates():
+    vectors, _ = load("orbit_codebooks")
+    names = [key.removesuffix(".codes") for key in vectors if key.endswith(".codes")]
+    assert len(names) == 10
+    for name in names:
+        levels, scale = surrogates(vectors[f"{name}.centroids"])
+        assert torch.equal(levels, vectors[f"{name}.codes"]), name
+        assert scale == pytest.approx(vectors[f"{name}.scale"].item(), rel=1e-7), name
+
+
+@pytest.mark.parametrize("name", ["k192_b6", "k384_b3", "k512_b4", "k12288_b4"])
+def test_orbit_activations(backend, name):
+    vectors, info = load(f"orbit_act_{name}", backend.device)
+    x, boundaries, indices = vectors["x"], vectors["boundaries"], vectors["indices"].long()
+    clear = (vectors["rotated_unit"][..., None] - boundaries).abs().amin(-1) > 1e-6
+    clear |= (x == 0).all(1, keepdim=True)
+    numbers = torch.arange(len(boundaries) + 1, dtype=torch.int8, device=backend.device)
+    steps = vectors["permutation"], vectors["signs"], HADAMARD, info["block_size"]
+    found, norms = ops.quantize_with_levels(x, *steps, boundaries, numbers, 1e-10)
+    assert ((found - indices).abs() <= ~clear).all()
+    torch.testing.assert_close(norms, x.double().norm(dim=1, keepdim=True).float())
+
+    w = bitroof.quantize(torch.ones(1, info["K"], device=backend.device), "orbit4")
+    xq = bitroof.quantize_activations(x, w, f"orbit{info['bits']}")
+    levels, scale = surrogates(vectors["centroids"])
+    assert torch.equal(xq.codes[clear], levels.to(backend.device)[indices][clear])
+    torch.testing.assert_close(xq.scale, norms * scale)
+
+
+def test_a_tie_between_orbit_levels_goes_down(backend):
+    x = torch.tensor([[-1.0, 0, 1, 1, 1]], device=backend.device)  # the norm is 2
+    boundaries = torch.tensor([-0.5, 0, 0.5], device=backend.device)
+    levels = torch.tensor([-7, -2, 3, 9], dtype=torch.int8, device=backend.device)
+    codes, norms = ops.quantize_with_levels(x, None, None, 0, 0, boundaries, levels, 0.0)
+    assert (codes.tolist(), norms.tolist()) == ([[-7, -2, 3, 3, 3]], [[2]])
+    codes, norms = ops.quantize_with_levels(x, None, None, 0, 0, boundaries, levels, 2.0)
+    assert (codes.tolist(), norms.tolist()) == ([[-2, -2, 3, 3, 3]], [[2]])
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+def test_w4a4(backend, dtype):
+    vectors, info = load(f"orbit_w4a4_{dtype}", backend.device)
+    x, packed, norms = vectors["x"], vectors["packed_weight_indices"], vectors["row_norms"]
+    rotation = bitroof.OrbitRotation(vectors["permutation"], vectors["signs"])
+    options = {"bits": 4, "shape": (info["N"], info["K"]), "transform": rotation}
+    scale = norms.float() * vectors["weight_scale"].float()
+    theirs = bitroof.Weight.codebook(packed, scale, vectors["weight_codes"], **options)
+    for kernel, y in backend.results(x, theirs, vectors["bias"], activations="orbit4").items():
+        assert relative_error(y, vectors["y_upstream"]) <= TOLERANCE[x.dtype], kernel
+    w = bitroof.Weight.codebook(packed, norms, vectors["centroids"], **options)
+    for kernel, y in backend.results(x, w, vectors["bias"], activations="orbit4").items():
+        assert relative_error(y, vectors["y_layer"]) <= 2e-2, kernel

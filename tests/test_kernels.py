@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import bitroof
-from backends import Backend, has_tuned_bf16
+from backends import Backend, architecture, has_tuned_bf16
+from problems import CODES, VIEWS, modes_for, seeded, size, sweep
 from reference import (
+    ALL_FORMATS,
     BF16,
     E4M3,
     E8M0,
@@ -22,36 +24,16 @@ from reference import (
     INT4,
     INT8,
     MAIN_FORMATS,
+    QUANTIZED_FORMATS,
     SCALE_DTYPES,
     Case,
     Format,
     assert_within,
 )
 
-CODES = [
-    *itertools.product(("uint", "int", "table"), range(1, 9)),
-    ("e4m3", 8),
-    ("e5m2", 8),
-]
 BLOCKS = [*((1, g) for g in (16, 32, 64, 96, 128, 256, 0)), (0, 0), (128, 128), (16, 32), (0, 64)]
 SHIFTS = (None, "shift", "zero_point")
 TUNED = {"int4": INT4, "int8": INT8, "fp8": FP8}
-
-
-def size(backend, cpu, cuda):
-    return cuda if backend.device == "cuda" else cpu
-
-
-def sweep(backend, form, n, k, rows, dtypes=FLOATS):
-    """Ordinary values at each M and dtype; then exact ones, which the smallest slip upsets."""
-    case = Case(form, n, k, backend.device)
-    for m, dtype in itertools.product(rows, dtypes):
-        case.verify(backend, case.draw(m, k, dtype=dtype), case.draw(n, dtype=dtype))
-    if form.transform is None and not (form.coarse and form.shift == "shift"):
-        shift = form.shift if form.code in ("int", "uint") else None
-        case = Case(replace(form, shift=shift), n, k, backend.device, exact=True)
-        for m, dtype in zip(rows, itertools.cycle(dtypes)):
-            case.verify(backend, case.draw(m, k, dtype=dtype), out_dtype=F32)
 
 
 @pytest.mark.parametrize(("code", "bits"), CODES)
@@ -109,11 +91,11 @@ def test_ragged_tails(backend, name):
         sweep(backend, TUNED[name], n, k, (1, 19), (BF16, F16))
 
 
-@pytest.mark.parametrize("name", MAIN_FORMATS)
+@pytest.mark.parametrize("name", ALL_FORMATS)
 def test_a_very_long_row(backend, name):
     sweep(
         backend,
-        MAIN_FORMATS[name],
+        ALL_FORMATS[name],
         size(backend, 3, 40),
         188160,
         size(backend, (2,), (2, 70)),
@@ -127,14 +109,16 @@ def test_rows_that_do_not_start_on_a_byte(backend, bits):
         sweep(backend, Format(code, bits, (1, 0), rows="flat"), 29, 203, (1, 20))
 
 
-@pytest.mark.parametrize("name", MAIN_FORMATS)
+@pytest.mark.parametrize("name", ALL_FORMATS)
 def test_a_small_scratch_limit_is_kept(backend, name):
-    case = Case(MAIN_FORMATS[name], 40, 256, backend.device)
+    case = Case(ALL_FORMATS[name], 40, 256, backend.device)
     x = case.draw(300, 256, dtype=BF16)
-    for limit in (100_000, 1000 if case.steps else 0):
+    for limit in (100_000, 1000 if case.steps or name in QUANTIZED_FORMATS else 0):
         case.verify(backend, x[: 300 if limit > 1000 else 5], scratch_limit=limit)
         least = 16 * (256 + 8 + 8 * 256) if backend.kernels == ("portable",) else 0
-        assert bitroof.plan(x, case.w, scratch_limit=limit).scratch_bytes <= max(limit, least)
+        assert bitroof.plan(x, case.w, **case.mode, scratch_limit=limit).scratch_bytes <= max(
+            limit, least
+        )
 
 
 def every_table_row():
@@ -145,7 +129,7 @@ def every_table_row():
 
 def missing_hardware(kernel):
     if "wgmma" in kernel:
-        return torch.cuda.get_device_capability() != (9, 0)
+        return architecture() != 90
     capability = torch.backends.cpu.get_cpu_capability()
     if "avx512" in kernel:
         return capability != "AVX512" or ("bf16" in kernel and not has_avx512_bf16())
@@ -163,10 +147,10 @@ def test_every_row_of_the_kernel_table_runs(kernel):
         pytest.skip(f"this machine cannot run {kernel}")
     backend = Backend(kernel.split("_")[0], (kernel,))
     served = 0
-    for form, m in itertools.product(TUNED.values(), (1, 64)):
+    for form, m in itertools.product((TUNED | QUANTIZED_FORMATS).values(), (1, 64, 600)):
         case = Case(form, 256, 512, backend.device)
         x = case.draw(m, 512, dtype=BF16 if has_tuned_bf16(backend.device) else F16)
-        if backend.accepting(x, case.w):
+        if backend.accepting(x, case.w, **case.mode):
             served += len(case.verify(backend, x))
     assert served > 0
 
@@ -186,44 +170,22 @@ def formats(draw):
     )
 
 
-VIEWS = {
-    "contiguous": lambda draw, m, k: draw(m, k),
-    "every second row": lambda draw, m, k: draw(2 * m, k)[::2],
-    "column slice": lambda draw, m, k: draw(m, k + 24)[:, 8 : k + 8],
-    "odd column slice": lambda draw, m, k: draw(m, k + 3)[:, 1 : k + 1],
-    "every second column": lambda draw, m, k: draw(m, 2 * k)[:, ::2],
-    "transposed": lambda draw, m, k: draw(k, m).T,
-    "one row repeated": lambda draw, m, k: draw(1, k).expand(m, k),
-    "4-D": lambda draw, m, k: draw(2, 1, m, k),
-    "permuted 3-D": lambda draw, m, k: draw(m, 2, k).transpose(0, 1),
-    "1-D": lambda draw, m, k: draw(k),
-    "no rows": lambda draw, m, k: draw(m, k)[:0],
-}
-
-
-def seeded(examples):
-    checks = list(HealthCheck)
-    return settings(
-        max_examples=examples,
-        derandomize=True,
-        deadline=None,
-        database=None,
-        suppress_health_check=checks,
-        report_multiple_bugs=False,
-        phases=["generate"],  # the message names the case, and shrinking on a GPU is slow
-    )
-
-
-@seeded(250)
+@seeded(200)
 @given(form=formats(), random=st.randoms(use_true_random=True))
-def test_any_problem(backend, form, random):
+@pytest.mark.parametrize("quantized", [False, True], ids=["float", "quantized"])
+def test_any_problem(backend, quantized, form, random):
+    form = replace(
+        form,
+        activations=random.choice(modes_for(form)) if quantized else "float",
+        input_act=random.choice([None] * 4 + ["gelu_tanh", "swiglu"]),
+    )
     n = random.choice([random.randint(1, 70), random.randint(1, size(backend, 150, 700))])
     k = random.choice([random.randint(1, 300), 16 * random.randint(1, size(backend, 40, 200))])
     m = random.choice([1, random.randint(2, 17), random.randint(18, size(backend, 70, 300))])
     dtype = random.choice(FLOATS)
     case = Case(form, n, k, backend.device, seed=random.randrange(1 << 30))
     view = VIEWS[random.choice(["contiguous"] * 4 + list(VIEWS))]
-    x = view(lambda *shape: case.draw(*shape, dtype=dtype), m, k)
+    x = view(lambda *shape: case.draw(*shape, dtype=dtype), m, case.columns)
     bias = random.choice([None, case.draw(2 * n, dtype=random.choice(FLOATS))[::2]])
     case.verify(
         backend,
@@ -254,16 +216,16 @@ def test_slabs_that_cut_through_blocks(backend, scale_dtype):
 
 
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("name", MAIN_FORMATS)
+@pytest.mark.parametrize("name", ALL_FORMATS)
 def test_strides(backend, name, view):
-    case = Case(MAIN_FORMATS[name], 48, 256, backend.device)
+    case = Case(ALL_FORMATS[name], 48, 256, backend.device)
     for m in (3, 20):
         x = VIEWS[view](lambda *shape: case.draw(*shape, dtype=F16), m, 256)
         results = case.verify(backend, x)
-        y = bitroof.linear(x, case.w)
+        y = bitroof.linear(x, case.w, **case.mode)
         assert y.is_contiguous()
         case.check({"the planner's choice": y}, x)
-        assert bitroof.plan(x, case.w).kernel in (*results, "none")
+        assert bitroof.plan(x, case.w, **case.mode).kernel in (*results, "none")
 
 
 @pytest.mark.parametrize("name", TUNED)

@@ -8,12 +8,12 @@ import safetensors.torch
 import torch
 from torch import nn
 from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import bitroof
 from bitroof import ops
 from reference import BF16, F16, F32, MAIN_FORMATS, Case, relative_error
+from tracing import RECORDERS, compile_counting_graphs
 
 every_format = pytest.mark.parametrize("format", ["int8-convrot", "fp8", "int4", "orbit3"])
 
@@ -197,15 +197,6 @@ def test_autocast_rounds_x_and_not_the_scales(backend, dtype):
     assert torch.equal(y, layer(x.to(dtype)))
 
 
-RECORDERS = {
-    "export": lambda model, x: torch.export.export(model, (x,)).module(),
-    "strict": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
-    "decomposed": lambda model, x: torch.export.export(model, (x,)).run_decompositions().module(),
-    "make_fx": lambda model, x: make_fx(model)(x),
-    "fx": lambda model, x: torch.fx.symbolic_trace(model),
-}
-
-
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("record", RECORDERS.values(), ids=RECORDERS)
 def test_a_graph_recorded_without_gradients_still_carries_them(record):
@@ -264,17 +255,6 @@ def test_writing_to_out_is_seen_by_autograd():
     bitroof.linear(torch.randn(2, 192), w, out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.sum().backward()
-
-
-def compile_counting_graphs(function):
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    torch.compiler.reset()
-    return torch.compile(function, backend=backend, fullgraph=True, dynamic=True), graphs
 
 
 @pytest.mark.parametrize("needs_gradient", [False, True])

@@ -30,7 +30,8 @@ def check_adapters(lora: object, w: Weight) -> list[Adapter]:
     (n, k), device = w.shape, w.device
     for index, adapter in enumerate(lora):
         if not isinstance(adapter, tuple | list) or len(adapter) != 3:
-            found = f"{len(adapter)} items" if isinstance(adapter, tuple | list) else type(adapter)
+            is_list = isinstance(adapter, tuple | list)
+            found = f"{len(adapter)} items" if is_list else type(adapter).__name__
             raise TypeError(f"lora[{index}] must be (down, up, strength), got {found}")
         down, up, strength = adapter
         _check_factor(index, "down", down, device)

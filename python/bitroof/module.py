@@ -84,7 +84,7 @@ class Linear(nn.Linear):
             return linear(input, self.weight, bias, activations=self.activations)
         weight = (
             self._layout,
-            buffers["codes"] if "codes" in buffers else self.codes,
+            buffers["codes"] if "codes" in buffers else self.codes,  # noqa: SIM401 (slow)
             buffers["scale"],
             buffers["shift"],
             buffers["table"],
