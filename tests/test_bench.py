@@ -11,7 +11,7 @@ import torch
 import bitroof
 import bitroof.testing
 from bitroof import cli
-from bitroof.bench import ceilings, check, peers, runner, settings, tables, timing
+from bitroof.bench import ceilings, check, own, peers, runner, settings, summaries, tables, timing
 from bitroof.bench.ceilings import Ceilings, measure_ceilings
 from bitroof.bench.plot import curves_by_format
 from bitroof.bench.results import Report, Result, replacing
@@ -61,19 +61,70 @@ def test_every_format_is_checked_and_timed(bench):
     assert status == 0, text
     assert report["complete"]
     assert report["environment"]["torch"] == torch.__version__
-    own = of(report, "bitroof")
-    assert len(own) == len(FORMATS.split()) * 2 * 2
-    for result in own + of(report, "dense"):
+    ours = of(report, "bitroof")
+    assert len(ours) == len(FORMATS.split()) * 2 * 2
+    for result in ours + of(report, "dense"):
         assert result["status"] == "ok", result
         assert 0 < result["error"] < result["tolerance"]
         assert result["us"] > 0
         assert result["copies"] * result["weight_bytes"] >= 100_000
         assert result["method"] in (["clock"] if DEVICE == "cpu" else ["graph", "events"])
-    for result in own:
+    for result in ours:
         assert result["kernel"] in bitroof.testing.kernels(DEVICE)
         assert result["kernel"] in text
     assert {result["status"] for result in of(report, "torch")} == {"ok", "unsupported"}
     assert max(map(len, text.splitlines())) <= 100
+
+
+def test_modes_their_parts_adapters_and_errors(bench):
+    formats = "int8-convrot+int8 int8+int8 orbit2+orbit4 fp8+fp8 fp8-block+fp8 int4+int8 int8"
+    status, text, report = bench(f"--formats {formats} --rows 24,513 --lora 2x8 --peers int_mm")
+    assert status == 0, text
+    for name, count in {"bitroof": 14, "lora": 14, "quantizer": 12, "product": 12}.items():
+        assert [result["status"] for result in of(report, name)] == ["ok"] * count, text
+    assert sum(result["status"] == "ok" for result in of(report, "int_mm")) == 4, text
+    errors = {entry["format"]: entry for entry in report["accuracy"]}
+    assert errors["int8"]["normal"] < errors["int8+int8"]["normal"] < errors["fp8+fp8"]["normal"]
+    assert errors["int8-convrot+int8"]["outliers"] < errors["int8+int8"]["outliers"] / 2
+    assert 0.08 < errors["orbit2+orbit4"]["normal"] < 0.11  # Lloyd-Max at 4 bits loses 9.7%
+    assert 0.3 < errors["orbit2+orbit4"]["normal_total"] < 0.4  # and at 2 bits, 34%
+    assert max(map(len, text.splitlines())) <= 100
+
+
+@pytest.mark.parametrize("format", ["int8+int8", "fp8+fp8", "orbit4+orbit4"])
+def test_one_wrong_code_of_the_quantizer_fails_the_run(bench, monkeypatch, format):
+    def wrong(*arguments, right=bitroof.quantize_activations):
+        rows = right(*arguments)
+        rows.codes.view(torch.uint8)[-1, rows.codes[-1].float().argmax()] -= 4
+        return rows
+
+    monkeypatch.setattr(bitroof, "quantize_activations", wrong)
+    status, text, _ = bench(f"--formats {format} --rows 5 --no-host")
+    assert status == 1
+    assert "WRONG quantizer" in text
+
+
+def test_summaries_take_geometric_means_and_count_three_bytes_an_element():
+    times = {
+        "bitroof": (100, 400),
+        "quantizer": (10, 10),
+        "product": (80, 320),
+        "lora": (150, 440),
+        "dense": (100, 1600),
+        "comfy": (900, 400),
+    }
+    results = [
+        Result("int8+int8", n, 1000, 1000, name, us=us)
+        for name, pair in times.items()
+        for n, us in zip((1000, 2000), pair, strict=True)
+    ]
+    report = Report({}, {"formats": ["int8+int8"], "dtype": "bf16"}, {}, {}, results)
+    speedups, parts = (
+        {column.header: next(iter(column.cells)) for column in table(report).columns}
+        for table in (summaries.speedups, summaries.parts)
+    )
+    assert speedups == {"format": "int8+int8", "dense": "2.00x", "least": "1.00x", "comfy": "3.00x"}
+    assert (parts["GB/s"], parts["TOP/s"], parts["lora"]) == ("300", "25", "+50%")
 
 
 @pytest.mark.parametrize("dtype", settings.DTYPES)
@@ -95,8 +146,8 @@ def test_the_roofline_is_the_slower_of_memory_and_arithmetic(bench):
 
 @pytest.mark.parametrize("damage", [math.nan, math.inf, 9.0])
 def test_one_wrong_element_of_bitroof_fails_the_run(bench, monkeypatch, damage):
-    def wrong(x, weight, right=bitroof.linear):
-        y = right(x, weight)
+    def wrong(x, weight, right=bitroof.linear, **options):
+        y = right(x, weight, **options)
         y[-1, -1] = damage
         return y
 
@@ -111,7 +162,7 @@ def test_the_check_notices_a_dropped_group_in_the_last_slab(monkeypatch):
     monkeypatch.setattr(check, "SLAB_ELEMENTS", 2 * 4096)
     torch.manual_seed(0)
     x, weight = torch.randn(5, 4096).bfloat16(), torch.randn(64, 4096)
-    limit = check.tolerance(torch.bfloat16, runner.OWN_ROUNDINGS)
+    limit = check.tolerance(torch.bfloat16, own.ROUNDINGS)
     y = (x.float() @ weight.T).bfloat16()
     assert check.worst_error(y, x, weight) < limit
     assert check.worst_error(y[:1], x, weight) == math.inf
@@ -212,7 +263,7 @@ def test_a_sample_is_near_its_original_and_its_copies_share_nothing(format):
     if not format.endswith(":norot"):
         error = (dense - original).norm() / original.float().norm()
         assert error < max(2.2 * 0.5**sample.bits, 0.06)
-    copies = runner._bitroof_layer(sample).copies(3)
+    copies = own.whole_call(sample).copies(3)
     assert len({copy.args[0].tensors.codes.data_ptr() for copy in copies}) == 3
 
 
@@ -240,11 +291,13 @@ def test_ceilings_count_the_bytes_and_operations_that_were_timed(monkeypatch):
 
 
 def test_rows_replace_a_sets_own():
-    own = settings.choose_workload("diffusion", (), ())
-    assert own[Shape(3072, 3072)] == (4608,)
-    assert own[Shape(5120, 13824)] == (32760,)
-    given = settings.choose_workload("diffusion", (), [range(7, 9), range(1, 8, 6)])
-    assert given == dict.fromkeys(own, (1, 7, 8))
+    sets = [settings.parse_set(text) for text in ("diffusion", "decode:256", "cpu")]
+    usual = settings.choose_workload(sets, (), ())
+    assert usual[Shape(3072, 3072)] == (4608,)
+    assert usual[Shape(6144, 4096)] == (256,)
+    assert usual[Shape(4096, 4096)] == (1, 16, 256, 512)
+    given = settings.choose_workload(sets, (), [range(7, 9), range(1, 8, 6)])
+    assert given == dict.fromkeys(usual, (1, 7, 8))
 
 
 def test_sums_take_the_best_comparable_peer_of_each_layer():

@@ -106,8 +106,12 @@ def _add_device_options(parser: Parser, activations: bool = True) -> None:
 
 def _add_bench_options(parser: Parser) -> None:
     layers = parser.add_mutually_exclusive_group()
-    layers.add_argument(
-        "--set", choices=settings.SETS, help="named layers (default: decode on a GPU, else cpu)"
+    _add_list(
+        layers,
+        "--set",
+        parse=settings.parse_set,
+        metavar="NAME[:M]",
+        help=f"named layers: {', '.join(settings.SETS)} (default: decode on a GPU, else cpu)",
     )
     _add_list(layers, "--shapes", parse=settings.parse_shape, metavar="NxK", help="other layers")
     _add_list(
@@ -123,8 +127,16 @@ def _add_bench_options(parser: Parser) -> None:
         "--format",
         parse=settings.parse_format,
         metavar="FORMAT",
-        help="NAME[:gSIZE][:norot], where NAME is one of bitroof.quantize's, fp8-block, or table1 "
-        "to table8 for a codebook with group scales (default: int4 int8 fp8)",
+        help="NAME[:gSIZE][:norot][+MODE], where NAME is one of bitroof.quantize's, fp8-block, or "
+        "table1 to table8 for a codebook with group scales, and MODE is that of the activations "
+        f"(default: {settings.FEW_ROW_FORMATS}; from 4096 rows on a GPU, "
+        f"{settings.MANY_ROW_FORMATS})",
+    )
+    parser.add_argument(
+        "--lora",
+        type=_one(settings.parse_adapters),
+        metavar="COUNTxRANK",
+        help="also time each call with these adapters, such as 4x32",
     )
     _add_list(
         parser,
@@ -135,6 +147,7 @@ def _add_bench_options(parser: Parser) -> None:
     )
     _add_device_options(parser)
     parser.add_argument("--kernel", help="force this kernel; `bitroof info` lists them")
+    parser.add_argument("--plan-as", metavar="sm_NN", help="choose kernels as this GPU would")
     parser.add_argument(
         "--between", action="store_true", help="run an elementwise kernel before each layer"
     )
@@ -148,8 +161,7 @@ def _add_bench_options(parser: Parser) -> None:
     parser.add_argument(
         "--seconds",
         type=_one(_positive),
-        default=settings.Settings.seconds,
-        help="time spent on each figure that is not from a graph (default: %(default)s)",
+        help="time spent on each figure that is not from a graph (default: 0.1 on a GPU, else 0.35)",
     )
     parser.add_argument("--json", type=_output(), metavar="FILE", help="write every result here")
     parser.add_argument(
@@ -234,10 +246,11 @@ def _bench(options: argparse.Namespace) -> int:
     from bitroof.info import native_dtype
 
     device, reason = _choose_device(options)
-    named_set = options.set or ("cpu" if device == "cpu" else "decode")
-    formats = options.formats or map(settings.Format, ("int4", "int8", "fp8"))
+    sets = options.set or [settings.SETS["cpu" if device == "cpu" else "decode"]]
+    workload = settings.choose_workload(sets, options.shapes or (), options.rows or ())
+    formats = options.formats or settings.default_formats(workload, device)
     chosen = settings.Settings(
-        settings.choose_workload(named_set, options.shapes or (), options.rows or ()),
+        workload,
         tuple(dict.fromkeys(formats)),
         device,
         options.dtype or native_dtype(device),
@@ -246,7 +259,9 @@ def _bench(options: argparse.Namespace) -> int:
         options.between,
         host=not options.no_host,
         footprint_bytes=options.footprint and math.ceil(options.footprint * 1e6),
-        seconds=options.seconds,
+        seconds=options.seconds or (settings.Settings.seconds if device == "cpu" else 0.1),
+        lora=options.lora,
+        plan_as=options.plan_as,
     )
     return 0 if run_bench(chosen, reason, options.json, options.plot) else FAILURE
 

@@ -68,45 +68,37 @@ def linear(
         out_dtype: The result's dtype; by default that of `out`, or else of x.
         scratch_limit: The most temporary memory to use, in bytes; by default 64 MiB.
     """
-    if (
-        activations == "float"
-        and input_act is None
-        and out is None
-        and out_dtype is None
-        and scratch_limit is None
-        and lora == ()
-        and type(w) is Weight
-        and type(x) is not QuantizedActivations
-    ):
-        return run_plain_linear(x, bias, w.arguments)
+    if lora == () and out is None and type(w) is Weight and not isinstance(x, QuantizedActivations):
+        if activations == "float" and input_act is out_dtype is scratch_limit is None:
+            return run_plain_linear(x, bias, w.arguments)
+        steps = check_activations(activations), check_input_act(input_act)
+        return run_linear(x, bias, out_dtype, scratch_limit, *w.arguments, *steps)
 
     _check_weight(w)
     adapters = low_rank.check_adapters(lora, w)
-    if not adapters and not isinstance(x, QuantizedActivations):
-        steps = check_activations(activations), check_input_act(input_act)
-        return _multiply(out, x, bias, out_dtype, scratch_limit, *w.arguments, *steps)
-
-    if not isinstance(x, QuantizedActivations):
-        ops.require_tensor("x", x)
-        x = _autocast(x) if out is None else x
-    elif out is not None and out_dtype is None:
+    if out is not None:
         ops.require_tensor("out", out)
-        out_dtype = out.dtype
-    if out is not None and low_rank.require_gradient(adapters):
-        raise ValueError("out cannot carry a gradient, but an adapter in lora requires one")
+        out_dtype = out_dtype or (out.dtype if isinstance(x, QuantizedActivations) else None)
+        if low_rank.require_gradient(adapters):
+            raise ValueError("out cannot carry a gradient, but an adapter in lora requires one")
+    elif isinstance(x, Tensor):
+        x = _autocast(x)
     call = _operator_arguments(x, w, bias, activations, input_act, out_dtype, scratch_limit)
-    if adapters and isinstance(x, QuantizedActivations):
-        x, input_act = x.unchanged_source(), x.input_act
+    if not adapters and out is not None:
+        return _multiply(out, *call)
+    if not adapters:
+        with _without_autocast(w.device.type):
+            return run_linear(*call)
+
+    if isinstance(x, QuantizedActivations):
+        input_act, x = x.input_act, x.unchanged_source()
     with _without_autocast(w.device.type):
         y = _multiply(out, *call)
-        if not adapters:
-            return y
-        assert isinstance(x, Tensor)
-        if not (may_need_gradient(x, bias) or low_rank.require_gradient(adapters) or _is_traced()):
-            low_rank.add_in_place(y, x, INPUT_ACTS[input_act], adapters, scratch_limit)
-            return y
-        y = low_rank.added(y, x, INPUT_ACTS[input_act], adapters)
-        return y if out is None else out.copy_(y)
+        if may_need_gradient(x, bias) or low_rank.require_gradient(adapters) or _is_traced():
+            y = low_rank.added(y, x, INPUT_ACTS[input_act], adapters)
+            return y if out is None else out.copy_(y)
+        low_rank.add_in_place(y, x, INPUT_ACTS[input_act], adapters, scratch_limit)
+        return y
 
 
 def _is_traced() -> bool:
@@ -132,8 +124,6 @@ def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any
 def _multiply(out: Tensor | None, *call: Any) -> Tensor:
     if out is None:
         return run_linear(*call)
-    ops.check_call_types(*call[:4])
-    ops.require_tensor("out", out)
     if needs_gradient(call[0], call[1]) or needs_gradient(out, None):
         raise ValueError("out cannot carry a gradient, but x, bias or out requires one")
     ops.call(ops.linear_out, out, *call)

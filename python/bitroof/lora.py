@@ -23,7 +23,7 @@ _FEWEST_SLAB_ROWS = 16
 
 
 def check_adapters(lora: object, w: Weight) -> list[Adapter]:
-    if lora is None:
+    if lora is None or lora == ():
         return []
     if not isinstance(lora, tuple | list):
         raise TypeError(f"lora must be a list of (down, up, strength), got {type(lora).__name__}")
@@ -81,17 +81,19 @@ def _stack(parts: Sequence[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
 
-def _up_dtype(y: Tensor, x: Tensor) -> torch.dtype:
-    """bfloat16 must not pass through float16."""
-    return y.dtype if y.dtype == x.dtype else torch.float32
+def _dtypes(y: Tensor, x: Tensor) -> tuple[torch.dtype, torch.dtype]:
+    """Of the down and the up product. bfloat16 must not pass through float16."""
+    if x.is_cpu:  # most have no 16-bit arithmetic, and torch is then ten times slower
+        return torch.float32, torch.float32
+    return x.dtype, y.dtype if y.dtype == x.dtype else torch.float32
 
 
 def added(y: Tensor, x: Tensor, input_act: int, adapters: Sequence[Adapter]) -> Tensor:
     """y plus the adapters' terms, in a form that can be differentiated and traced."""
-    dtype = _up_dtype(y, x)
-    down = _stack([(down * strength).to(x.dtype) for down, _, strength in adapters], 0)
+    down_dtype, dtype = _dtypes(y, x)
+    down = _stack([(down * strength).to(down_dtype) for down, _, strength in adapters], 0)
     up = _stack([up.to(dtype) for _, up, _ in adapters], 1)
-    hidden = linear(activate(x, input_act), down).to(dtype)
+    hidden = linear(activate(x.to(down_dtype), input_act), down).to(dtype)
     sums = torch.addmm(_as_matrix(y).to(dtype), _as_matrix(hidden), up.T)
     return sums.to(y.dtype).view(y.shape)
 
@@ -121,15 +123,16 @@ def add_in_place(
     adapters = [adapter for adapter in adapters if isinstance(adapter[2], Tensor) or adapter[2]]
     if not adapters or y.numel() == 0:
         return
-    dtype = _up_dtype(y, x)
+    down_dtype, dtype = _dtypes(y, x)
     down, factor = _scaled_downs(adapters)
-    down, up = down.to(x.dtype), _stack([up for _, up, _ in adapters], 1).to(dtype)
+    down, up = down.to(down_dtype), _stack([up for _, up, _ in adapters], 1).to(dtype)
     (rank, k), n = down.shape, len(up)
     outputs, inputs = y.view(-1, n), x.reshape(-1, x.shape[-1])
 
     # GELU holds one row of K values, and SwiGLU two: their numbers are 1 and 2.
-    row_bytes = (input_act * k + rank) * x.element_size() + 4 * rank
-    row_bytes += 8 * n if dtype != y.dtype else 0
+    row_bytes = (input_act * k + rank) * down_dtype.itemsize + 4 * rank
+    row_bytes += 4 * x.shape[-1] if down_dtype != x.dtype else 0
+    row_bytes += 12 * n if dtype != y.dtype else 0
     limit = DEFAULT_SCRATCH_LIMIT if scratch_limit is None else scratch_limit
     rows = max((limit - down.nbytes - up.nbytes) // max(row_bytes, 1), _FEWEST_SLAB_ROWS)
     whole = rows >= len(inputs)
@@ -137,7 +140,7 @@ def add_in_place(
         [(outputs, inputs)] if whole else zip(outputs.split(rows), inputs.split(rows), strict=True)
     )
     for y_slab, x_slab in slabs:
-        hidden = linear(activate(x_slab, input_act), down)
+        hidden = linear(activate(x_slab.to(down_dtype), input_act), down)
         if dtype == y.dtype:
             y_slab.addmm_(hidden.to(dtype), up.T, alpha=factor)
         else:

@@ -38,7 +38,7 @@ class Linear(nn.Linear):
     ) -> None:
         check_options(w, activations)
         nn.Module.__init__(self)  # nn.Linear's would make a dense weight
-        super().__setattr__("activations", activations)
+        self.__dict__["activations"] = activations  # __setattr__ would look for the weight
         self._hold(w)
         if bias is not None:
             _check_bias(bias, w)
@@ -80,7 +80,7 @@ class Linear(nn.Linear):
         bias = self._parameters.get("bias", buffers.get("bias"))
         if bias is None and "bias" not in buffers:  # parametrized, or replicated by DataParallel
             bias = self.bias
-        if type(input) is QuantizedActivations:
+        if isinstance(input, QuantizedActivations):
             return linear(input, self.weight, bias, activations=self.activations)
         weight = (
             self._layout,

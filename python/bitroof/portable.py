@@ -247,7 +247,7 @@ def plan(
     return "portable", elements * _BYTES_PER_ELEMENT
 
 
-def _with_rounded_table(tensors: Tensors) -> Tensors:
+def with_rounded_table(tensors: Tensors) -> Tensors:
     """As integer activations meet a table."""
     if tensors.table is None or tensors.table.dtype == torch.int8:
         return tensors
@@ -261,7 +261,7 @@ def _multiply(out: Tensor, x: Tensor, bias: Tensor | None, limit: int | None, *r
         return
     layout, tensors, steps = _split_arguments(rest)
     if x.dtype == torch.int8 or steps.activations not in (FLOAT, FP8):
-        tensors = _with_rounded_table(tensors)
+        tensors = with_rounded_table(tensors)
     x_rows, weight_rows = _slab_sizes(layout, limit)
     inputs, outputs = x.reshape(-1, x.shape[-1]), out.view(-1, layout.n)
     x_scale = None if steps.x_scale is None else steps.x_scale.reshape(-1, 1)

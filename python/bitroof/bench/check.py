@@ -7,10 +7,16 @@ import torch
 from torch import Tensor
 
 SLAB_ELEMENTS = 1 << 24
+# Above this, rounding the operands to f16 is a twentieth of what is allowed, and ten times faster.
+COARSE_TOLERANCE = 0.04
 
 
 def worst_error(
-    y: Tensor, x: Tensor, weight: Tensor, rotate: Callable[[Tensor], Tensor] | None = None
+    y: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    rotate: Callable[[Tensor], Tensor] | None = None,
+    allowed: float = 0,
 ) -> float:
     """The largest error of y against rotate(x) · weightᵀ; infinite for a NaN or a wrong shape.
 
@@ -21,14 +27,22 @@ def worst_error(
     if y.shape != (len(x), n):
         return math.inf
     typical = torch.linalg.vector_norm(weight, dim=1) / math.sqrt(k)
+    halved = weight.half() if y.is_cuda and allowed >= COARSE_TOLERANCE else None
     worst = torch.zeros((), device=y.device)
     rows = max(1, SLAB_ELEMENTS // max(n, k))
     for x_slab, y_slab in zip(x.split(rows), y.split(rows), strict=True):
         exact_x = rotate(x_slab.float()) if rotate else x_slab.float()
-        expected = exact_x @ weight.T
+        if halved is None:
+            expected = exact_x @ weight.T
+        else:
+            expected = torch.mm(exact_x.half(), halved.T, out_dtype=torch.float32)
         size = expected.abs() + torch.linalg.vector_norm(exact_x, dim=1, keepdim=True) * typical
         error = (y_slab - expected).abs() / size.clamp_min(torch.finfo(size.dtype).tiny)
         worst = torch.maximum(worst, error.max())
+    return as_number(worst)
+
+
+def as_number(worst: Tensor) -> float:
     return math.inf if worst.isnan() else worst.item()
 
 

@@ -20,7 +20,7 @@ SHAPES = {"cuda": Shape(1024, 1024), "cpu": Shape(16, 128)}
 def measure_host(format: Format, bias: bool, device: torch.device, dtype: torch.dtype) -> HostTime:
     n, k = SHAPES[device.type]
     dense = torch.nn.Linear(k, n, bias=bias, device=device, dtype=dtype).requires_grad_(False)
-    weight = quantize_as(dense.weight.detach(), format)
+    weight, mode = quantize_as(dense.weight.detach(), format), format.activations
     offsets = dense.bias.detach() if bias else None
     x = torch.randn(1, k, device=device, dtype=dtype)
 
@@ -31,11 +31,11 @@ def measure_host(format: Format, bias: bool, device: torch.device, dtype: torch.
 
     def call_function() -> None:
         for _ in range(CALLS_PER_SAMPLE):
-            bitroof.linear(x, weight, offsets)
+            bitroof.linear(x, weight, offsets, activations=mode)
 
     loops = (
         partial(call_module, dense),
-        partial(call_module, bitroof.Linear(weight, offsets)),
+        partial(call_module, bitroof.Linear(weight, offsets, activations=mode)),
         call_function,
     )
     trials = [Trial(loop, CALLS_PER_SAMPLE, SAMPLES) for loop in loops]

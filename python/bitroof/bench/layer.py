@@ -25,7 +25,7 @@ def require(condition: object, reason: str) -> None:
 
 @dataclass(frozen=True)
 class Layer:
-    function: Callable[[Any, Tensor], Tensor]
+    function: Callable[[Any, Any], Tensor]
     """Takes `state` and x."""
     state: Any
     """The weight as the contender stores it. It is deep-copied to defeat the caches."""
@@ -40,8 +40,10 @@ class Layer:
     caveat: str = ""
     """Why its time is not comparable with bitroof's, if it is not."""
     most_rows: int | None = None
-    convert_input: Callable[[Tensor], Tensor] | None = None
+    convert_input: Callable[[Tensor], Any] | None = None
     """Applied to x outside the timing."""
+    worst_error: Callable[[Tensor, Tensor], float] | None = None
+    """Of a result for an x, if the result is not a product."""
 
     def copies(self, count: int) -> list[Call]:
         states = [self.state, *(copy.deepcopy(self.state) for _ in range(count - 1))]

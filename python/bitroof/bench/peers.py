@@ -108,6 +108,25 @@ def scaled_mm(sample: Sample) -> Layer:
     )
 
 
+def int_mm(sample: Sample) -> Layer:
+    require(sample.is_row_scaled("signed"), "has only int8 weights with a scale per row")
+    require(sample.shape.n % 8 == sample.shape.k % 8 == 0, "N and K must be multiples of 8")
+    codes = sample.typed_codes()
+
+    def multiply(state: tuple[Tensor, ...], x: Tensor) -> Tensor:
+        require(len(x) > 16 or x.is_cpu, "needs more than 16 rows")
+        return torch._int_mm(x, state[0].T)
+
+    return _layer(
+        sample,
+        multiply,
+        codes,
+        reference=codes.float(),
+        convert_input=lambda x: (32 * x).clamp_(-127, 127).to(torch.int8),
+        caveat="product only: int8 activations, quantized beforehand, and int32 results",
+    )
+
+
 def humming(sample: Sample) -> Layer:
     require(sample.kind != "table", "has no codebooks")
     _require_16_bits(sample)
@@ -161,7 +180,7 @@ def comfy(sample: Sample) -> Layer:
     # It would fall back to plain torch operations without a word, and lose unfairly.
     backend = kitchen.list_backends()["cuda"]
     require(backend["available"], f"no CUDA backend: {backend['unavailable_reason']}")
-    dtype, group = sample.dtype, sample.group_cols
+    dtype, group, is_w8a8 = sample.dtype, sample.group_cols, sample.format.activations == "int8"
 
     if sample.is_row_scaled("signed"):
         rotation = {"convrot": True, "convrot_groupsize": sample.convrot} if sample.convrot else {}
@@ -172,9 +191,10 @@ def comfy(sample: Sample) -> Layer:
             sample.scale,
             rotate=sample.rotate,
             extra_error=INT8_ACTIVATION_ERROR,
-            caveat="quantizes the activations to int8 inside the call",
+            caveat="" if is_w8a8 else "quantizes the activations to int8 inside the call",
         )
 
+    require(not is_w8a8, "has int8 activations only for int8 weights with a scale per row")
     require(sample.is_integer and sample.bits == 4, "has only int4 and int8 weights")
     _require_16_bits(sample)
     _require_whole_groups(sample)
@@ -221,6 +241,12 @@ class Peer:
     module: str = "torch"
     distribution: str = "torch"
     devices: tuple[str, ...] = ("cuda",)
+    activations: tuple[str, ...] = ("float",)
+
+    def enter(self, sample: Sample) -> Layer:
+        modes = " or ".join(self.activations)
+        require(sample.format.activations in self.activations, f"runs beside {modes} activations")
+        return self.adapter(sample)
 
     def absence(self, device: torch.device) -> str | None:
         """Why it cannot take part at all, or None."""
@@ -239,8 +265,9 @@ class Peer:
 
 PEERS = {
     "torch": Peer(torch_ops, devices=("cpu", "cuda")),
-    "scaled_mm": Peer(scaled_mm),
+    "scaled_mm": Peer(scaled_mm, activations=("float", "fp8")),
+    "int_mm": Peer(int_mm, devices=("cpu", "cuda"), activations=("int8",)),
     "humming": Peer(humming, "humming", "humming-kernels"),
-    "comfy": Peer(comfy, "comfy_kitchen", "comfy-kitchen"),
+    "comfy": Peer(comfy, "comfy_kitchen", "comfy-kitchen", activations=("float", "int8")),
     "gemlite": Peer(gemlite, "gemlite", "gemlite"),
 }

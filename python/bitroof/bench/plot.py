@@ -26,7 +26,7 @@ def curves_by_format(report: Report) -> dict[str, Curves]:
         curves = panels[case.format]
         for name in next(iter(layers.values())):
             results = [contenders[name] for contenders in layers.values()]
-            if (us := total_us(results)) is None:
+            if (us := total_us(results)) is None or name not in COLORS:
                 continue
             curves[name + ("*" if results[0].caveat else "")].append((case.m, us))
             if name == BITROOF:

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from bitroof.bench.settings import BITROOF, Shape
+from bitroof.bench.settings import BITROOF, PARTS, Shape
 
 SCHEMA = 1
 
@@ -55,6 +55,19 @@ class HostTime:
 
 
 @dataclass
+class Accuracy:
+    """Relative RMS errors against float64: with the quantized weight, and in total."""
+
+    format: str
+    n: int
+    k: int
+    normal: float | None
+    normal_total: float | None
+    outliers: float | None
+    outliers_total: float | None
+
+
+@dataclass
 class Report:
     environment: dict[str, Any]
     settings: dict[str, Any]
@@ -62,6 +75,7 @@ class Report:
     absent_peers: dict[str, str]
     results: list[Result] = field(default_factory=list)
     host: list[HostTime] = field(default_factory=list)
+    accuracy: list[Accuracy] = field(default_factory=list)
     complete: bool = False
     schema: int = SCHEMA
 
@@ -69,7 +83,8 @@ class Report:
         return {result.status for result in self.results if result.contender == BITROOF}
 
     def bitroof_is_faulty(self) -> bool:
-        return bool(self.bitroof_statuses() & {"wrong", "failed"})
+        own = (result for result in self.results if result.contender in (BITROOF, *PARTS))
+        return any(result.status in ("wrong", "failed") for result in own)
 
     def write_json(self, path: Path) -> None:
         text = json.dumps(asdict(self), indent=1, allow_nan=False)

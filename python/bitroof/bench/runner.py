@@ -11,14 +11,16 @@ from torch import Tensor
 
 import bitroof
 import bitroof.testing
-from bitroof.bench import check, timing
+from bitroof.bench import check, own, timing
+from bitroof.bench.accuracy import measure_accuracy
 from bitroof.bench.ceilings import measure_ceilings
 from bitroof.bench.host import measure_host
 from bitroof.bench.layer import Layer, UnsupportedError, require
 from bitroof.bench.peers import PEERS
 from bitroof.bench.results import Report, Result
 from bitroof.bench.sample import Sample, make_sample, quantize_as
-from bitroof.bench.settings import BITROOF, DENSE, DTYPES, Settings
+from bitroof.bench.settings import BITROOF, DENSE, DTYPES, LORA, PRODUCT, Settings
+from bitroof.functional import check_options
 from bitroof.info import describe_environment
 from bitroof.terminal import first_line
 
@@ -27,21 +29,10 @@ MOST_COPIES = 4096
 BETWEEN_ELEMENTS = 1 << 14
 # Enough that the cost of launching their graph is not subtracted from every layer.
 BETWEEN_CALLS = 256
-# The transformed input, the decoded weight and the output may each be rounded once.
-OWN_ROUNDINGS = 6
 
 
 class DeviceLostError(RuntimeError):
     """A kernel faulted, after which CUDA runs nothing more in this process."""
-
-
-def _bitroof_layer(sample: Sample) -> Layer:
-    def multiply(weight: bitroof.Weight, x: Tensor) -> Tensor:
-        return bitroof.linear(x, weight)
-
-    return Layer(
-        multiply, sample.weight, sample.weight.nbytes, sample.stored, sample.rotate, OWN_ROUNDINGS
-    )
 
 
 def _dense_layer(sample: Sample) -> Layer:
@@ -73,11 +64,8 @@ class Runner:
 
         absences = {name: PEERS[name].absence(self.device) for name in settings.peers}
         peers = {name: PEERS[name] for name, absence in absences.items() if absence is None}
-        self.adapters: dict[str, Callable[[Sample], Layer]] = {
-            BITROOF: _bitroof_layer,
-            DENSE: _dense_layer,
-        }
-        self.adapters |= {name: peer.adapter for name, peer in peers.items()}
+        self.adapters: dict[str, Callable[[Sample], Layer]] = {DENSE: _dense_layer}
+        self.adapters |= {name: peer.enter for name, peer in peers.items()}
 
         self.generator = torch.Generator(self.device).manual_seed(0)
         self.between: Callable[[], object] | None = None
@@ -103,19 +91,28 @@ class Runner:
 
     def _reject_bad_settings(self) -> None:
         for format in self.settings.formats:
-            quantize_as(torch.ones(2, 256), format)
+            check_options(quantize_as(torch.ones(2, 256), format), format.activations)
+        with self._planned_as():
+            pass  # which refuses a bad name
         kernel, kernels = self.settings.kernel, bitroof.testing.kernels(self.device)
         if kernel is not None and kernel not in kernels:
             raise ValueError(f"--kernel must be one of {', '.join(kernels)}; got {kernel!r}")
 
     def run(self, announce: Callable[[str], object] = lambda _: None) -> None:
         """Calls `announce` with the name of each part before starting it."""
-        with torch.no_grad(), timing.working_on(self.device):
+        with torch.no_grad(), timing.working_on(self.device), self._planned_as():
             for shape, row_counts in self.settings.workload.items():
                 original = (self._random(*shape) / math.sqrt(shape.k)).to(self.dtype)
                 for format in self.settings.formats:
                     announce(f"{format} {shape}")
                     self._sweep(make_sample(original, format, row_counts))
+            if not self.report.bitroof_is_faulty():
+                announce("errors")
+                first = next(iter(self.settings.workload))
+                for format in self.settings.formats:
+                    self.report.accuracy.append(
+                        measure_accuracy(format, first, self.device, self.dtype)
+                    )
             if self.settings.host and not self.report.bitroof_is_faulty():
                 announce("host time")
                 for format in self.settings.formats:
@@ -128,17 +125,19 @@ class Runner:
         return torch.randn(rows, columns, **options)  # type: ignore[call-overload,no-any-return]
 
     def _sweep(self, sample: Sample) -> None:
-        entrants = [self._enter(name, sample) for name in self.adapters]
+        adapters = own.contenders(sample.format, self.settings.lora) | self.adapters
+        entrants = [self._enter(name, adapter, sample) for name, adapter in adapters.items()]
         for m in sample.row_counts:
-            self._race(entrants, self._random(m, sample.shape.k))
-            # Each graph's memory pool stays reserved after the graph has gone.
-            torch.cuda.empty_cache()
+            self._race(entrants, self._random(m, sample.shape.k), sample.format.activations)
+            if m <= timing.GRAPH_MOST_ROWS:  # a graph's memory stays reserved after it has gone
+                torch.cuda.empty_cache()
 
-    def _enter(self, contender: str, sample: Sample) -> Entrant:
+    def _enter(self, contender: str, adapter: Callable[[Sample], Layer], sample: Sample) -> Entrant:
         template = Result(str(sample.format), *sample.shape, m=0, contender=contender)
         try:
-            layer = self.adapters[contender](sample)
-            copies = layer.copies(min(math.ceil(self.footprint / layer.nbytes), MOST_COPIES))
+            layer = adapter(sample)
+            count = math.ceil(self.footprint / layer.nbytes) if layer.nbytes else 1
+            copies = layer.copies(min(count, MOST_COPIES))
             timing.synchronize(self.device)
         except Exception as error:
             self._record_failure(template, error)
@@ -148,13 +147,13 @@ class Runner:
         template.tolerance = check.tolerance(self.dtype, layer.roundings) + layer.extra_error
         return Entrant(template, layer, tuple(copies))
 
-    def _race(self, entrants: list[Entrant], x: Tensor) -> None:
+    def _race(self, entrants: list[Entrant], x: Tensor, activations: str) -> None:
         results = [replace(entrant.template, m=len(x)) for entrant in entrants]
         with self._forced_kernel():
             qualified = [
                 (result, trial)
                 for entrant, result in zip(entrants, results, strict=True)
-                if (trial := self._qualify(entrant, x, result))
+                if (trial := self._qualify(entrant, x, activations, result))
             ]
             trials = [trial for _, trial in qualified]
             if self.between:
@@ -168,36 +167,45 @@ class Runner:
             result.between_us, result.method = between_us, trial.method
             m, n, k = result.m, result.n, result.k
             moved = (result.weight_bytes or 0) + m * (n + k) * self.dtype.itemsize
-            result.roofline_us = 1e6 * self.ceilings.seconds(moved, 2 * m * n * k)
+            # Products of bytes count as twice as fast as those of 16 bits.
+            operations = (
+                m * n * k * (2 if activations == "float" or result.contender == DENSE else 1)
+            )
+            result.roofline_us = 1e6 * self.ceilings.seconds(moved, operations)
         self.report.results += results
 
     def _forced_kernel(self) -> AbstractContextManager[object]:
         kernel = self.settings.kernel
         return nullcontext() if kernel is None else bitroof.testing.force_kernel(kernel)
 
-    def _qualify(self, entrant: Entrant, x: Tensor, result: Result) -> timing.Trial | None:
+    def _planned_as(self) -> AbstractContextManager[object]:
+        name = self.settings.plan_as
+        return nullcontext() if name is None else bitroof.testing.plan_as(name)
+
+    def _qualify(
+        self, entrant: Entrant, x: Tensor, activations: str, result: Result
+    ) -> timing.Trial | None:
         """A trial, if the contender gets x right. Otherwise `result` says what happened."""
         layer = entrant.layer
         if layer is None:
             return None
         try:
             require(len(x) <= (layer.most_rows or len(x)), f"not run above M={layer.most_rows}")
-            if result.contender == BITROOF:
-                result.kernel = self._plan(x, layer.state)
-            if layer.convert_input:
-                x = layer.convert_input(x)
-            is_right = partial(_judge, result, x, layer)
-            if not is_right(entrant.copies[-1](x)):
+            if result.contender in (BITROOF, PRODUCT, LORA):
+                result.kernel = self._plan(x, layer.state, activations)
+            given = layer.convert_input(x) if layer.convert_input else x
+            is_right = partial(_judge, result, given if isinstance(given, Tensor) else x, layer)
+            if not is_right(entrant.copies[-1](given)):
                 return None
-            trial = timing.make_trial(entrant.copies, x, self.settings.seconds, self.between)
+            trial = timing.make_trial(entrant.copies, given, self.settings.seconds, self.between)
             return trial if trial.replayed is None or is_right(trial.replayed) else None
         except Exception as error:
             self._record_failure(result, error)
             return None
 
-    def _plan(self, x: Tensor, weight: bitroof.Weight) -> str:
+    def _plan(self, x: Tensor, weight: bitroof.Weight, activations: str) -> str:
         try:
-            return bitroof.plan(x, weight).kernel
+            return bitroof.plan(x, weight, activations=activations).kernel
         except NotImplementedError as error:
             if self.settings.kernel is None:
                 raise
@@ -216,7 +224,10 @@ class Runner:
 
 
 def _judge(result: Result, x: Tensor, layer: Layer, y: Tensor) -> bool:
-    error = check.worst_error(y, x, layer.reference, layer.rotate)
+    if layer.worst_error:
+        error = layer.worst_error(y, x)
+    else:
+        error = check.worst_error(y, x, layer.reference, layer.rotate, result.tolerance or 0)
     result.error = max(error, result.error or 0) if math.isfinite(error) else None
     if error > (result.tolerance or 0):
         result.status, result.reason = "wrong", f"error {error:.2g}, {result.tolerance:.2g} allowed"

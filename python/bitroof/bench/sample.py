@@ -50,6 +50,10 @@ class Sample:
         return self.weight.transform is not None
 
     @property
+    def unrotated(self) -> bitroof.Weight:
+        return _without_transform(self.weight)
+
+    @property
     def convrot(self) -> int:
         """The rotation's block, or 0 if the rotation is not ConvRot."""
         return self.weight.layout.block if self.weight.layout.rotation == layout.CONVROT else 0
@@ -118,8 +122,10 @@ def quantize_as(dense: Tensor, format: Format) -> bitroof.Weight:
     else:
         names = ", ".join(bitroof.FORMATS)
         raise ValueError(f"a format must be {names}, fp8-block or table1..8; got {format.name!r}")
-    if format.rotate:
-        return weight
+    return weight if format.rotate else _without_transform(weight)
+
+
+def _without_transform(weight: bitroof.Weight) -> bitroof.Weight:
     plain = replace(weight.layout, rotation=layout.NO_ROTATION, block=0)
     tensors = weight.tensors._replace(gather=None, column_scale=None)
     return bitroof.Weight(plain.text, tensors, weight.dtype)
@@ -130,6 +136,8 @@ def make_sample(original: Tensor, format: Format, row_counts: tuple[int, ...]) -
     form, tensors, (n, k) = weight.layout, weight.tensors, original.shape
     packed = tensors.codes.view(torch.uint8)
     codes = unpack(packed, form.bits, k * (n if packed.ndim == 1 else 1))
+    if format.activations != "float":
+        tensors = portable.with_rounded_table(tensors)
     return Sample(
         format,
         weight,
@@ -143,5 +151,5 @@ def make_sample(original: Tensor, format: Format, row_counts: tuple[int, ...]) -
         codes.reshape(n, k).contiguous(),
         tensors.scale.float(),
         None if tensors.shift is None else tensors.shift.float(),
-        portable.dequantize(*weight.arguments),
+        portable.dequantize(form.text, *tensors),
     )

@@ -10,6 +10,7 @@ from rich.console import RenderableType
 
 from bitroof.bench.results import Report, Result
 from bitroof.bench.settings import BITROOF, DENSE, PEERS, Shape
+from bitroof.bench.summaries import render_summaries
 from bitroof.terminal import GAP, PIPED_WIDTH, plain_table
 
 LONGEST_REASON = 240
@@ -166,7 +167,9 @@ def _notes(report: Report) -> Iterator[str]:
 
     footprint = report.settings["footprint_bytes"]
     cached = [
-        r for r in report.results if r.copies and r.copies * (r.weight_bytes or 0) < footprint
+        r
+        for r in report.results
+        if r.copies and r.weight_bytes and r.copies * r.weight_bytes < footprint
     ]
     if cached:
         yield f"Too small to leave the caches: {_some((str(r.shape) for r in cached), most=4)}"
@@ -176,8 +179,10 @@ def _notes(report: Report) -> Iterator[str]:
 
 def heading(report: Report) -> str:
     environment, ceilings = report.environment, report.ceilings
+    planned = f" planned as {name}" if (name := report.settings.get("plan_as")) else ""
     return (
-        f"{environment['device']}, {report.settings['dtype']}, torch {environment['torch']}\n"
+        f"{environment['device']}{planned}, {report.settings['dtype']}, "
+        f"torch {environment['torch']}\n"
         f"Measured ceilings: {ceilings['bytes_per_second'] / 1e9:.0f} GB/s, "
         f"{ceilings['flops'] / 1e12:.3g} TFLOP/s"
     )
@@ -194,6 +199,7 @@ def render(report: Report) -> Iterator[RenderableType]:
         yield "\nSum over the layers, us. best: the fastest peer without a * on each layer"
         yield _sums(cases, report.results)
         yield from _worst_against_dense(cases)
+    yield from render_summaries(report)
     if report.host:
         on_cpu = report.settings["device"] == "cpu"
         yield "\nHost time per call, us" + (", with a tiny layer's arithmetic" if on_cpu else "")

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -92,10 +93,10 @@ def race(
 
 
 def make_trial(
-    copies: Sequence[Call], x: Tensor, seconds: float, between: Callable[[], object] | None = None
+    copies: Sequence[Call], x: Any, seconds: float, between: Callable[[], object] | None = None
 ) -> Trial:
     """Cycles through `copies` of a layer that has already run once, by the method that suits x."""
-    cycle = itertools.cycle(copies)
+    cycle, on_gpu = itertools.cycle(copies), x.device.type == "cuda"
 
     def step() -> Tensor:
         if between:
@@ -109,12 +110,12 @@ def make_trial(
 
     # The better of two, so that one hiccup does not change the method.
     once = max(min(race([Trial(step)] * 2, x.device)), 1e-6)
-    if x.is_cuda and len(x) <= GRAPH_MOST_ROWS and once <= GRAPH_LONGEST_CALL:
+    if on_gpu and x.shape[0] <= GRAPH_MOST_ROWS and once <= GRAPH_LONGEST_CALL:
         calls = len(copies) * math.ceil(GRAPH_FEWEST_CALLS / len(copies))
         return _captured(lambda: run(calls), calls)
-    calls = 2 if x.is_cuda else math.ceil(CPU_SAMPLE_SECONDS / once)
+    calls = 2 if on_gpu else math.ceil(CPU_SAMPLE_SECONDS / once)
     samples = min(max(round(seconds / (calls * once)), 3), MOST_SAMPLES)
-    return Trial(lambda: run(calls), calls, samples, "events" if x.is_cuda else "clock")
+    return Trial(lambda: run(calls), calls, samples, "events" if on_gpu else "clock")
 
 
 def _captured(run: Callable[[], Tensor], calls: int) -> Trial:
