@@ -69,7 +69,7 @@ def linear(
         scratch_limit: The most temporary memory to use, in bytes; by default 64 MiB.
     """
     if lora == () and out is None and type(w) is Weight and not isinstance(x, QuantizedActivations):
-        if activations == "float" and input_act is out_dtype is scratch_limit is None:
+        if activations == "float" and (input_act, out_dtype, scratch_limit) == (None, None, None):
             return run_plain_linear(x, bias, w.arguments)
         steps = check_activations(activations), check_input_act(input_act)
         return run_linear(x, bias, out_dtype, scratch_limit, *w.arguments, *steps)
