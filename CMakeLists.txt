@@ -30,7 +30,8 @@ add_library(bitroof_core OBJECT
   src/format/status.cpp
   src/plan/planner.cpp
   src/plan/staging.cpp
-  src/plan/table.cpp)
+  src/plan/table.cpp
+  src/plan/weight_slabs.cpp)
 target_include_directories(bitroof_core PUBLIC include src)
 target_compile_definitions(bitroof_core PRIVATE BITROOF_BUILDING)
 

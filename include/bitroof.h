@@ -105,11 +105,28 @@ typedef struct bitroof_transform {
   int64_t block;               /* divides K; a power of 4 for CONVROT, of 2 for HADAMARD */
 } bitroof_transform;
 
+/* Where each code lies. Other programs hand over all but the first. Those are dense, have no coarse
+ * grids, and have one row of scales for each row of W or one in all.
+ *   TRANSPOSED  1, 2, 4 or 8 bits. The bytes of ROWS, as a ⌈K · bits / 8⌉ × N matrix.
+ *   AWQ         Version 2's tiles: 4 bits, N % 4 = K % 64 = 0. With k % 32 = 8a + 2b + c, code
+ *               (n, k) is number 4K·(n/4) + 256·(k/64) + 64·(n%4) + 32·(k/32%2) + 8b + 4c + a.
+ *   MARLIN      4 or 8 bits, N % 64 = K % 16 = 0. With n % 64 = 16w + 8h + c and
+ *               k % 16 = 8u + 2v + e, code (n, k) is number 16N·(k/16) + 1024·(n/64) + 128c + 32v
+ *               + 8w + u, plus 4e + 2h for 4 bits or 4h + 2e for 8. The rows of scale and shift are
+ *               permuted: in each 64, row 8i + j serves W's row 8j + i; or, with one group along K,
+ *               in each 32, row 8i + 2j + e serves W's row 8j + 2i + e. */
+typedef enum bitroof_layout {
+  BITROOF_LAYOUT_ROWS = 0,
+  BITROOF_LAYOUT_TRANSPOSED = 1,
+  BITROOF_LAYOUT_AWQ = 2,
+  BITROOF_LAYOUT_MARLIN = 3
+} bitroof_layout;
+
 /* An N × K weight, in the basis that `transform` maps x into:
  *   W[n,k] = scale · value(code[n,k]) + shift,   or, with shift_is_zero_point,
  *   W[n,k] = scale · (value(code[n,k]) - shift).
- * Code (n, k) is the `bits` bits from bit n · row_stride_bits + k · bits of a little-endian bit
- * stream. Kernels read these bytes in place and keep nothing between calls. */
+ * In rows, code (n, k) is the `bits` bits from bit n · row_stride_bits + k · bits of a
+ * little-endian bit stream. Kernels read these bytes in place and keep nothing between calls. */
 typedef struct bitroof_weight {
   size_t size;
   int64_t n, k; /* n ≥ 0, k ≥ 1 */
@@ -125,6 +142,7 @@ typedef struct bitroof_weight {
   /* Optional factors of scale and of shift. Their groups are unions of the groups of `scale`. */
   bitroof_grid coarse_scale, coarse_shift;
   bitroof_transform transform;
+  int32_t layout; /* bitroof_layout */
 } bitroof_weight;
 
 /* What happens to x first, in f32. */

@@ -4,6 +4,7 @@
 #include <cinttypes>
 
 #include "api/checks.h"
+#include "format/layouts.h"
 
 namespace bitroof {
 namespace {
@@ -77,12 +78,44 @@ Status check_codes(Weight& w) {
           " bits and stay within memory, got %" PRId64,
           row_bits, w.row_stride_bits);
   if (w.n == 0) return BITROOF_OK;
-  const int64_t needed = ceil_div<int64_t>((w.n - 1) * w.row_stride_bits + row_bits, 8);
+  const int64_t needed = is_in_rows(w)
+                             ? ceil_div<int64_t>((w.n - 1) * w.row_stride_bits + row_bits, 8)
+                             : w.n * ceil_div<int64_t>(row_bits, 8);
   REQUIRE(w.code_bytes >= needed,
           "codes must hold %" PRId64 " bytes for %" PRId64 " x %" PRId64
           " codes of %d bits, got %" PRId64,
           needed, w.n, w.k, w.bits, w.code_bytes);
   REQUIRE(w.codes != nullptr, "codes must not be NULL");
+  return BITROOF_OK;
+}
+
+Status check_tiles(const char* name, const Weight& w, int rows, int columns) {
+  REQUIRE(w.n % rows == 0 && w.k % columns == 0,
+          "the %s layout needs N to be a multiple of %d and K of %d, got %" PRId64 " x %" PRId64,
+          name, rows, columns, w.n, w.k);
+  return BITROOF_OK;
+}
+
+Status check_layout(const Weight& w) {
+  if (is_in_rows(w)) return BITROOF_OK;
+  if (w.layout == BITROOF_LAYOUT_AWQ) {
+    REQUIRE(w.bits == 4, "bits must be 4 in the AWQ layout, got %d", w.bits);
+    BITROOF_TRY(check_tiles("AWQ", w, kAwqTileRows, kAwqTileColumns));
+  } else if (w.layout == BITROOF_LAYOUT_MARLIN) {
+    REQUIRE(w.bits == 4 || w.bits == 8, "bits must be 4 or 8 in the Marlin layout, got %d", w.bits);
+    BITROOF_TRY(check_tiles("Marlin", w, kMarlinTileRows, kMarlinTileColumns));
+  } else {
+    REQUIRE(w.layout == BITROOF_LAYOUT_TRANSPOSED, "layout must be a bitroof_layout, got %d",
+            w.layout);
+    REQUIRE(8 % w.bits == 0, "bits must be 1, 2, 4 or 8 in the transposed layout, got %d", w.bits);
+  }
+  REQUIRE(w.row_stride_bits == w.k * w.bits,
+          "row_stride_bits must be 0 in a layout other than rows, got %" PRId64, w.row_stride_bits);
+  REQUIRE(w.scale.group_rows == 1 || w.scale.group_rows == w.n,
+          "scale's groups must span one row or all in a layout other than rows, got %" PRId64,
+          w.scale.group_rows);
+  REQUIRE(!has_coarse_factors(w),
+          "coarse_scale and coarse_shift need the layout of rows, got layout %d", w.layout);
   return BITROOF_OK;
 }
 
@@ -118,6 +151,7 @@ Status check_weight(const bitroof_weight* given, Weight& weight) {
           BITROOF_MAX_FEATURES, BITROOF_MAX_FEATURES, weight.n, weight.k);
   BITROOF_TRY(check_codes(weight));
   BITROOF_TRY(check_grids(weight));
+  BITROOF_TRY(check_layout(weight));
   return check_transform(weight.transform, weight.k);
 }
 

@@ -1,7 +1,8 @@
 # Each file in isa/ names its own instruction set, and is empty on other processors.
 set(isa_sources isa/portable.cpp isa/avx2.cpp isa/avx512.cpp isa/avx512_bf16.cpp isa/neon.cpp)
 target_sources(bitroof_core PRIVATE backend.cpp codes.cpp features.cpp schedule.cpp ${isa_sources})
+target_sources(bitroof_core PRIVATE any_layout.cpp)
 
 # The kernels say where they want a fused multiply-add; dequantize must round twice.
-set_source_files_properties(${isa_sources} TARGET_DIRECTORY bitroof_core PROPERTIES
+set_source_files_properties(${isa_sources} any_layout.cpp TARGET_DIRECTORY bitroof_core PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU,Clang,AppleClang>:-ffp-contract=off>")

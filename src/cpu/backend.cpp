@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "cpu/any_layout.h"
 #include "cpu/features.h"
 #include "cpu/schedule.h"
 #include "cpu/tasks.h"
@@ -41,6 +42,7 @@ double prepare_cost_us(const Preparation& p, const Device& device) {
 
 Status dequantize(const Weight& w, const Matrix& out, const Device& device,
                   const Context& context) {
+  if (!is_in_rows(w)) return dequantize_any_layout(w, out, device, context);
   widest_isa(device).dequantize(w, out, workers_for(dequantize_cost_us(w), device), context);
   return BITROOF_OK;
 }
@@ -72,12 +74,14 @@ constexpr std::array kKernels{
     row<kNeonIsa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_neon"),
     row<kNeonIsa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_neon"),
 #endif
+    Kernel{"any_layout_cpu", schedule_any_layout, run_any_layout, false},
 };
 
 }  // namespace
 
 const Backend& backend() {
-  static constexpr Backend kBackend{kKernels, describe, prepare, prepare_cost_us, dequantize};
+  static constexpr Backend kBackend{kKernels,        describe,   prepare,
+                                    prepare_cost_us, dequantize, kSlabCopier};
   return kBackend;
 }
 

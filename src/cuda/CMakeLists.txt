@@ -8,6 +8,7 @@ target_sources(bitroof_core PRIVATE
   gemv/schedule.cpp gemv/kernel.cu
   few_rows/schedule.cpp few_rows/bf16.cu few_rows/f16.cu)
 target_compile_definitions(bitroof_core PRIVATE BITROOF_WITH_CUDA)
+add_subdirectory(tiled)
 target_compile_options(bitroof_core PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 target_link_libraries(bitroof_core PUBLIC CUDA::cudart_static)
 

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "cuda/kernels.h"
+#include "cuda/tiled/kernels.h"
 
 namespace bitroof::cuda {
 
@@ -14,9 +15,11 @@ const Backend& backend() {
       Kernel{"cuda_wgmma", schedule_wgmma, run_wgmma},
 #endif
       Kernel{"cuda_general", schedule_general, run_general},
+      Kernel{"tiled_cuda", schedule_tiled, run_tiled, false},
+      Kernel{"any_layout_cuda", schedule_any_layout, run_any_layout, false},
   };
   static constexpr Backend kBackend{kKernels,        describe,   prepare,
-                                    prepare_cost_us, dequantize, align_codes};
+                                    prepare_cost_us, dequantize, kSlabCopier};
   return kBackend;
 }
 

@@ -3,6 +3,8 @@
 
 #include "cuda/any_weight.cuh"
 #include "cuda/kernels.h"
+#include "cuda/tiled/kernels.h"
+#include "format/layouts.h"
 
 namespace bitroof::cuda {
 namespace {
@@ -43,6 +45,7 @@ Entry& dequantize_entry() { return entry_of<dequantize_kernel>(); }
 
 Status dequantize(const Weight& w, const Matrix& out, const Device& device,
                   const Context& context) {
+  if (!is_in_rows(w)) return dequantize_any_layout(w, out, device, context);
   const int64_t segments = w.n * ceil_div<int64_t>(w.k, kSegment);
   const int64_t blocks =
       std::min(ceil_div<int64_t>(segments, kThreads / kWarpSize), int64_t{32} * device.processors);

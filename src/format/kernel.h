@@ -80,6 +80,24 @@ struct Kernel {
   std::optional<Schedule> (*schedule)(const Problem&, const Device&, int64_t scratch_limit);
   // The schedule may have been made for more rows than the problem has.
   Status (*run)(const Problem&, const Schedule&, const Device&, const Context&);
+  // The planner shows a kernel only weights in rows, or only the others.
+  bool reads_rows = true;
+};
+
+// Rows of `w`, from `first_row` on, are to be copied to where `slab`, a weight in aligned rows,
+// says. Its scale and shift are w's own unless w has_permuted_factors.
+struct SlabCopy {
+  Weight w;
+  int64_t first_row;
+  Weight slab;
+};
+
+// How a backend brings a weight into the form that most of its kernels read.
+struct SlabCopier {
+  Status (*copy)(const SlabCopy&, const Device&, const Context&);
+  double (*cost_us)(const Weight& slab, const Device&);
+  int64_t cached_bytes;  // a slab no larger is still in the cache when the kernel reads it
+  bool aligns_rows;      // also takes a whole weight whose rows do not start on 16 bytes
 };
 
 struct Backend {
@@ -89,9 +107,7 @@ struct Backend {
   Status (*prepare)(const Preparation&, const Device&, const Context&);
   double (*prepare_cost_us)(const Preparation&, const Device&);
   Status (*dequantize)(const Weight&, const Matrix& out, const Device&, const Context&);
-  // Copies the codes to rows `row_stride_bits` apart. Null if no kernel needs aligned rows.
-  Status (*align_codes)(const Weight&, void* out, int64_t row_stride_bits, const Device&,
-                        const Context&) = nullptr;
+  SlabCopier slabs;
 };
 
 }  // namespace bitroof

@@ -1,4 +1,5 @@
-// The weight model, one element at a time. Tuned kernels must agree with these functions.
+// The weight model, one element at a time. Tuned kernels must agree with these functions. They are
+// for weights in rows; layouts.h has the others.
 //
 // Below the API a Weight is validated and normalized: row_stride_bits is set, and every group size
 // lies between 1 and its dimension.

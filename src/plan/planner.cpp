@@ -4,24 +4,15 @@
 #include <cinttypes>
 #include <cstring>
 
+#include "format/layouts.h"
 #include "plan/staging.h"
+#include "plan/weight_slabs.h"
 
 namespace bitroof {
 namespace {
 
 // Scratch may arrive with any alignment, so a plan that uses some asks for this much more.
 constexpr int64_t kAlignmentSlack = kScratchAlignment;
-
-constexpr int64_t kRowAlignment = 16;
-
-// The problem once its codes stand at `scratch`, in aligned rows.
-Problem with_aligned_codes(Problem problem, const void* scratch) {
-  Weight& w = problem.w;
-  w.codes = scratch;
-  w.row_stride_bits = round_up(w.k * w.bits, 8 * kRowAlignment);
-  w.code_bytes = round_up(w.n * (w.row_stride_bits / 8), kScratchAlignment);
-  return problem;
-}
 
 std::optional<Plan> plan_best_kernel(const Backend& backend, const Device& device,
                                      const Problem& problem, int64_t limit,
@@ -33,6 +24,7 @@ std::optional<Plan> plan_best_kernel(const Backend& backend, const Device& devic
   std::optional<Plan> best;
   for (const Kernel& kernel : backend.kernels) {
     if (only_kernel != nullptr && std::strcmp(only_kernel, kernel.name) != 0) continue;
+    if (kernel.reads_rows != is_in_rows(problem.w)) continue;
     std::optional<Plan> candidate;
     if (!must_stage) candidate = plan_in_place(kernel, device, problem, limit);
     if (must_stage || (!candidate && staging_may_help)) {
@@ -43,21 +35,30 @@ std::optional<Plan> plan_best_kernel(const Backend& backend, const Device& devic
   return best;
 }
 
-std::optional<Plan> plan_aligned_codes(const Backend& backend, const Device& device,
-                                       const Problem& problem, int64_t limit,
-                                       const char* only_kernel) {
-  constexpr double kLaunchUs = 2;
-  if (backend.align_codes == nullptr || has_aligned_rows(problem.w, kRowAlignment))
+// Takes the tallest slab that fits, so that the plan's own scratch leads to the same plan. Nothing,
+// if the copies alone would cost more than `rival`.
+std::optional<Plan> plan_weight_slabs(const Backend& backend, const Device& device,
+                                      const Problem& problem, int64_t limit,
+                                      const char* only_kernel, const std::optional<Plan>& rival) {
+  const Weight& w = problem.w;
+  if (is_in_rows(w) && (!backend.slabs.aligns_rows || has_aligned_rows(w, kRowAlignment)))
     return std::nullopt;
-  const Problem aligned = with_aligned_codes(problem, nullptr);
-  const int64_t bytes = aligned.w.code_bytes;
-  if (bytes > limit) return std::nullopt;
-  auto plan = plan_best_kernel(backend, device, aligned, limit - bytes, only_kernel);
-  if (!plan) return std::nullopt;
-  plan->aligned_code_bytes = bytes;
-  plan->scratch_bytes += bytes;
-  plan->cost_us += kLaunchUs + 2 * static_cast<double>(bytes) / device.bytes_per_us;
-  return plan;
+  for (int64_t rows = tallest_slab(w, backend.slabs.cached_bytes); rows > 0;
+       rows = shorter_slab(w, rows)) {
+    const int64_t bytes = slab_bytes(w, rows);
+    if (bytes > limit) continue;
+    const Problem slab = slab_problem(problem, 0, rows, nullptr);
+    const auto slabs = static_cast<double>(ceil_div(w.n, rows));
+    const double copy_us = backend.slabs.cost_us(slab.w, device);
+    if (rival && slabs * copy_us > rival->cost_us) break;
+    auto plan = plan_best_kernel(backend, device, slab, limit - bytes, only_kernel);
+    if (!plan) continue;
+    plan->weight_rows = rows;
+    plan->scratch_bytes += bytes;
+    plan->cost_us = slabs * (copy_us + plan->cost_us);
+    return plan;
+  }
+  return std::nullopt;
 }
 
 Status explain_no_plan(const Problem& problem, int64_t scratch_limit, const char* only_kernel) {
@@ -77,7 +78,7 @@ Status make_plan(const Backend& backend, const Device& device, const Problem& pr
                  int64_t scratch_limit, const char* only_kernel, Plan& plan) {
   const int64_t limit = std::max<int64_t>(scratch_limit - kAlignmentSlack, 0);
   auto best = plan_best_kernel(backend, device, problem, limit, only_kernel);
-  keep_cheaper(best, plan_aligned_codes(backend, device, problem, limit, only_kernel));
+  keep_cheaper(best, plan_weight_slabs(backend, device, problem, limit, only_kernel, best));
   if (!best) return explain_no_plan(problem, scratch_limit, only_kernel);
   plan = *best;
   if (plan.scratch_bytes > 0) plan.scratch_bytes += kAlignmentSlack;
@@ -89,12 +90,24 @@ Status run_plan(const Backend& backend, const Device& device, const Problem& pro
   char* scratch = static_cast<char*>(context.scratch);
   if (plan.scratch_bytes > 0)
     scratch += (0 - reinterpret_cast<uintptr_t>(scratch)) % kScratchAlignment;
-  if (plan.aligned_code_bytes == 0)
-    return run_kernel(backend, device, problem, plan, context, scratch);
+  if (plan.weight_rows == 0) return run_kernel(backend, device, problem, plan, context, scratch);
 
-  const Problem aligned = with_aligned_codes(problem, scratch);
-  BITROOF_TRY(backend.align_codes(problem.w, scratch, aligned.w.row_stride_bits, device, context));
-  return run_kernel(backend, device, aligned, plan, context, scratch + plan.aligned_code_bytes);
+  const Weight& w = problem.w;
+  const int64_t bytes = slab_bytes(w, plan.weight_rows);
+  for (int64_t first = 0; first < w.n; first += plan.weight_rows) {
+    const Problem slab =
+        slab_problem(problem, first, std::min(plan.weight_rows, w.n - first), scratch);
+    Plan own = plan;
+    if (slab.w.n < plan.weight_rows) {  // a schedule serves one N
+      const int64_t limit = plan.scratch_bytes - kAlignmentSlack - bytes;
+      const auto shorter = plan_best_kernel(backend, device, slab, limit, context.kernel);
+      if (!shorter) return explain_no_plan(slab, limit, context.kernel);
+      own = *shorter;
+    }
+    BITROOF_TRY(backend.slabs.copy({w, first, slab.w}, device, context));
+    BITROOF_TRY(run_kernel(backend, device, slab, own, context, scratch + bytes));
+  }
+  return BITROOF_OK;
 }
 
 }  // namespace bitroof

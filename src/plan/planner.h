@@ -11,10 +11,11 @@ struct Plan {
   // If not 0, x passes through scratch this many rows at a time: to be transformed, or because the
   // kernel is worth a copy with aligned rows.
   int64_t staged_rows = 0;
-  // If not 0, the kernel is worth a copy of the codes with aligned rows, which takes this much.
-  int64_t aligned_code_bytes = 0;
   int64_t scratch_bytes = 0;
   double cost_us = 0;
+  // If not 0, the weight passes through scratch this many rows at a time: the kernel is worth a
+  // copy in aligned rows.
+  int64_t weight_rows = 0;
 };
 
 // Pure. `only_kernel`, unless null, names the one row of the table to consider.

@@ -62,7 +62,7 @@ std::optional<Plan> plan_in_place(const Kernel& kernel, const Device& device,
                                   const Problem& problem, int64_t limit) {
   const auto schedule = kernel.schedule(problem, device, limit);
   if (!schedule) return std::nullopt;
-  return Plan{&kernel, *schedule, 0, 0, schedule->scratch_bytes, schedule->cost_us};
+  return Plan{&kernel, *schedule, 0, schedule->scratch_bytes, schedule->cost_us};
 }
 
 // Tries ever shorter slabs, which may fill a GPU's last wave better or leave the kernel more

@@ -4,6 +4,7 @@ find_package(Threads REQUIRED)
 add_executable(core_tests
   api_test.cpp
   elementwise_test.cpp
+  layouts_test.cpp
   linear_test.cpp
   planner_test.cpp
   reference.cpp

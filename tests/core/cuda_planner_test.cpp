@@ -88,7 +88,7 @@ TEST(CudaPlanner, AlignsAwkwardRowsOnlyWhereScratchAllows) {
   const Problem problem = problem_of(512, 5472, 3420);
   const Plan roomy = plan_for(problem, hopper());
   EXPECT_FALSE(is_general(roomy));
-  EXPECT_GE(roomy.aligned_code_bytes, 5472 * 3420 / 2);
+  EXPECT_EQ(roomy.weight_rows, 5472);
   const Plan bare = plan_for(problem, hopper(), 0);
   EXPECT_TRUE(is_general(bare));
   EXPECT_EQ(bare.scratch_bytes, 0);

@@ -292,7 +292,8 @@ bitroof_weight TestWeight::describe() const {
           .shift_is_zero_point = shift_is_zero_point ? 1 : 0,
           .coarse_scale = coarse_scale.describe(),
           .coarse_shift = coarse_shift.describe(),
-          .transform = transform.describe()};
+          .transform = transform.describe(),
+          .layout = BITROOF_LAYOUT_ROWS};
 }
 
 std::string TestWeight::summary() const {

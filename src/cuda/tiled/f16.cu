@@ -1,0 +1,7 @@
+#include "cuda/tiled/kernel.cuh"
+
+namespace bitroof::cuda::tiled {
+
+template Entry& find_entry<BITROOF_F16>(Tiles tiles, int tile_m);
+
+}  // namespace bitroof::cuda::tiled
