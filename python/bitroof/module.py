@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from bitroof import ops
-from bitroof.autograd import run_linear
-from bitroof.functional import check_options
-from bitroof.layout import FLOAT_DTYPES, Layout, Tensors, as_integers
+from bitroof.activations import ACTIVATIONS
+from bitroof.autograd import run_linear, run_plain_linear
+from bitroof.functional import check_options, linear
+from bitroof.layout import FLOAT_DTYPES, Layout, Tensors, as_integers, transform_digest
+from bitroof.shared_input import QuantizedActivations
 from bitroof.transforms import checked_permutation
 from bitroof.weight import Weight, check_finite
 
@@ -19,20 +21,24 @@ from bitroof.weight import Weight, check_finite
 _SHARED = ("table", "gather", "column_scale")
 
 
-class Linear(nn.Module):
-    """Stands in for nn.Linear. Casts such as `.half()` change the bias and `weight.dtype` only.
+class Linear(nn.Linear):
+    """An nn.Linear with a Weight. Casts such as `.half()` change the bias and `weight.dtype` only.
 
-    A bias that is an nn.Parameter stays one; any other becomes a buffer.
+    A bias that is an nn.Parameter stays one; any other becomes a buffer. `codes` may be assigned
+    a frozen nn.Parameter, for offloaders that move nothing else.
     """
 
-    bias: Tensor | None
+    bias: Tensor | None  # type: ignore[assignment]
+    replaces_conv1d = False  # whose dense weight is the transpose, as a saved file must say
+    activations: str
+    _transform_digest: str | None = None
 
     def __init__(
         self, w: Weight, bias: Tensor | None = None, *, activations: str = "float"
     ) -> None:
         check_options(w, activations)
-        super().__init__()
-        self.activations = activations
+        nn.Module.__init__(self)  # nn.Linear's would make a dense weight
+        super().__setattr__("activations", activations)
         self._hold(w)
         if bias is not None:
             _check_bias(bias, w)
@@ -44,16 +50,22 @@ class Linear(nn.Module):
     def _hold(self, w: Weight) -> None:
         self.out_features, self.in_features = w.shape
         self._layout, self._dtype = w.arguments[0], w.dtype
+        self._transform_digest = w.transform_digest or transform_digest(w.tensors)
         for name, tensor in w.tensors._asdict().items():
-            self.register_buffer(name, tensor)
+            if name in self._parameters:
+                self._parameters[name] = nn.Parameter(tensor, requires_grad=False)
+            else:
+                self.register_buffer(name, tensor)
 
     @property
-    def weight(self) -> Weight:
+    def weight(self) -> Weight:  # type: ignore[override]
         """A view of the present buffers. Assign a Weight of the same shape to replace them."""
         tensors = Tensors(*[getattr(self, name) for name in Tensors._fields])
-        return Weight(self._layout, tensors, self._dtype)
+        return Weight(self._layout, tensors, self._dtype, self._transform_digest)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "activations":
+            check_options(self.weight, value)
         # Not a property's setter, which Module.__setattr__ passes over for a Parameter.
         if name != "weight":
             return super().__setattr__(name, value)
@@ -62,19 +74,17 @@ class Linear(nn.Module):
             raise ValueError(f"weight must be {list(self.weight.shape)}, got {list(value.shape)}")
         self._hold(value)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor | QuantizedActivations) -> Tensor:
         # Module.__getattr__ would cost about half a microsecond for each tensor.
         buffers = self._buffers
         bias = self._parameters.get("bias", buffers.get("bias"))
         if bias is None and "bias" not in buffers:  # parametrized, or replicated by DataParallel
             bias = self.bias
-        return run_linear(
-            input,
-            bias,
-            None,
-            None,
+        if type(input) is QuantizedActivations:
+            return linear(input, self.weight, bias, activations=self.activations)
+        weight = (
             self._layout,
-            buffers["codes"],
+            buffers["codes"] if "codes" in buffers else self.codes,  # noqa: SIM401 (slow)
             buffers["scale"],
             buffers["shift"],
             buffers["table"],
@@ -83,11 +93,18 @@ class Linear(nn.Module):
             buffers["coarse_scale"],
             buffers["coarse_shift"],
         )
+        if self.activations == "float":
+            return run_plain_linear(input, bias, weight)
+        return run_linear(input, bias, None, None, *weight, ACTIVATIONS[self.activations])
+
+    def reset_parameters(self) -> None:
+        raise TypeError("a quantized weight cannot be drawn anew: assign layer.weight instead")
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, {self.weight.describe()}"
+            + ("" if self.activations == "float" else f", activations={self.activations}")
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -164,10 +181,13 @@ class Linear(nn.Module):
             unfit = new.dtype != old.dtype or 0 in old.stride()
             if unfit or (name in _SHARED and not _same_values(new, old)):
                 with torch.inference_mode(False):  # a later call may need gradients
-                    self._buffers[name] = old.new_empty(new.shape, dtype=new.dtype)
+                    blank = old.new_empty(new.shape, dtype=new.dtype)
+                    is_parameter = name in self._parameters
+                    setattr(self, name, nn.Parameter(blank, False) if is_parameter else blank)
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+        self._transform_digest = transform_digest(self.weight.tensors)
 
 
 def _same_values(given: Tensor, held: Tensor) -> bool:
