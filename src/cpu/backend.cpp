@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "cpu/any_layout.h"
 #include "cpu/features.h"
 #include "cpu/schedule.h"
 #include "cpu/tasks.h"
@@ -35,6 +36,7 @@ Status prepare(const Preparation& preparation, const Device& device, const Conte
 
 Status dequantize(const Weight& w, const Matrix& out, const Device& device,
                   const Context& context) {
+  if (!is_in_rows(w)) return dequantize_any_layout(w, out, device, context);
   widest_isa(device).dequantize(w, out, workers_for(dequantize_cost_us(w), device), context);
   return BITROOF_OK;
 }
@@ -53,6 +55,8 @@ constexpr std::array kKernels{
     row<kPortableIsa, schedule_general, &Isa::general>("cpu_general_portable"),
     row<kPortableIsa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_portable"),
     row<kPortableIsa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_portable"),
+    row<kPortableDotIsa, schedule_int8_few_rows, &Isa::few_rows>("cpu_int8_few_rows_portable"),
+    row<kPortableDotIsa, schedule_int8_many_rows, &Isa::many_rows>("cpu_int8_many_rows_portable"),
 #if defined(BITROOF_X86)
     row<kAvx2Isa, schedule_general, &Isa::general>("cpu_general_avx2"),
     row<kAvx2Isa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_avx2"),
@@ -61,17 +65,29 @@ constexpr std::array kKernels{
     row<kAvx512Isa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_avx512"),
     row<kAvx512Isa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_avx512"),
     row<kAvx512Bf16Isa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_avx512_bf16"),
+    row<kAvx2DotIsa, schedule_int8_few_rows, &Isa::few_rows>("cpu_int8_few_rows_avx2"),
+    row<kAvx2DotIsa, schedule_int8_many_rows, &Isa::many_rows>("cpu_int8_many_rows_avx2"),
+    row<kAvxVnniIsa, schedule_int8_few_rows, &Isa::few_rows>("cpu_int8_few_rows_avx_vnni"),
+    row<kAvxVnniIsa, schedule_int8_many_rows, &Isa::many_rows>("cpu_int8_many_rows_avx_vnni"),
+    row<kAvx512VnniIsa, schedule_int8_few_rows, &Isa::few_rows>("cpu_int8_few_rows_avx512_vnni"),
+    row<kAvx512VnniIsa, schedule_int8_many_rows, &Isa::many_rows>("cpu_int8_many_rows_avx512_vnni"),
 #elif defined(BITROOF_ARM)
     row<kNeonIsa, schedule_general, &Isa::general>("cpu_general_neon"),
     row<kNeonIsa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_neon"),
     row<kNeonIsa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_neon"),
 #endif
+#if defined(BITROOF_ARM_DOT)
+    row<kNeonDotIsa, schedule_int8_few_rows, &Isa::few_rows>("cpu_int8_few_rows_neon_dot"),
+    row<kNeonDotIsa, schedule_int8_many_rows, &Isa::many_rows>("cpu_int8_many_rows_neon_dot"),
+#endif
+    Kernel{"any_layout_cpu", schedule_any_layout, run_any_layout, false},
 };
 
 }  // namespace
 
 const Backend& backend() {
-  static constexpr Backend kBackend{kKernels, describe, prepare, prepare_cost_us, dequantize};
+  static constexpr Backend kBackend{kKernels,        describe,   prepare,
+                                    prepare_cost_us, dequantize, kSlabCopier};
   return kBackend;
 }
 

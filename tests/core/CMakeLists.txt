@@ -6,6 +6,7 @@ add_executable(core_tests
   api_test.cpp
   elementwise_test.cpp
   kernel_fixture.cpp
+  layouts_test.cpp
   linear_test.cpp
   planner_test.cpp
   quantized_test.cpp
