@@ -2,11 +2,19 @@ find_package(CUDAToolkit REQUIRED)
 # Unreachable and unused code is normal in kernels that are templates.
 set(cuda_options --compress-mode=size --diag-suppress=128,177)
 
+option(BITROOF_CHECK_KERNELS "Fail on register spills in tuned kernels, and on serialized wgmma" OFF)
+if(BITROOF_CHECK_KERNELS)
+  list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER
+    ${CMAKE_COMMAND} -P ${PROJECT_SOURCE_DIR}/cmake/CheckKernels.cmake --)
+  set_target_properties(bitroof_core PROPERTIES CUDA_COMPILER_LAUNCHER "${CMAKE_CUDA_COMPILER_LAUNCHER}")
+endif()
+
 target_sources(bitroof_core PRIVATE
-  backend.cpp device.cpp launch.cpp
+  architectures.cpp backend.cpp device.cpp launch.cpp
   add_parts.cu align.cu dequantize.cu general.cu sum_rows.cu transform.cu
   gemv/schedule.cpp gemv/kernel.cu
-  few_rows/schedule.cpp few_rows/bf16.cu few_rows/f16.cu)
+  few_rows/schedule.cpp few_rows/bf16.cu few_rows/f16.cu
+  many_rows/schedule.cpp many_rows/bf16.cu many_rows/f16.cu many_rows/bytes.cu)
 target_compile_definitions(bitroof_core PRIVATE BITROOF_WITH_CUDA)
 target_compile_options(bitroof_core PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 target_link_libraries(bitroof_core PUBLIC CUDA::cudart_static)

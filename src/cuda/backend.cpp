@@ -10,6 +10,7 @@ const Backend& backend() {
   static constexpr std::array kKernels{
       Kernel{"cuda_gemv", schedule_gemv, run_gemv},
       Kernel{"cuda_few_rows", schedule_few_rows, run_few_rows},
+      Kernel{"cuda_many_rows", schedule_many_rows, run_many_rows},
 #if defined(BITROOF_WITH_WGMMA)
       Kernel{"cuda_wgmma", schedule_wgmma, run_wgmma},
 #endif

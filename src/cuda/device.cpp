@@ -4,20 +4,29 @@
 #include <array>
 #include <mutex>
 
+#include "cuda/architectures.h"
 #include "cuda/kernels.h"
 
 namespace bitroof::cuda {
 namespace {
 
+// 0 if there is no driver.
+int driver_version() {
+  int version = 0;
+  cudaDriverGetVersion(&version);
+  return version;
+}
+
 Status find_architecture(int ordinal, int capability, Device& device) {
   cudaFuncAttributes code{};
   const cudaError_t error = cudaFuncGetAttributes(&code, dequantize_entry().function);
+  if (error == cudaErrorUnsupportedPtxVersion) {
+    cudaGetLastError();
+    return explain_old_compiler(ordinal, capability, driver_version(), CUDART_VERSION);
+  }
   if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction) {
     cudaGetLastError();
-    return fail(BITROOF_UNSUPPORTED,
-                "device %d is sm_%d, but bitroof was built for %s: build it again on this machine "
-                "(it needs sm_75 or later)",
-                ordinal, capability, bitroof_cuda_architectures());
+    return explain_missing_code(ordinal, capability, bitroof_cuda_architectures());
   }
   device.architecture = code.ptxVersion;
   device.has_wgmma = capability == 90 && device.architecture == 90;
@@ -55,6 +64,7 @@ Status count_clusters(Device& device) {
 }
 
 Status ask_driver(int ordinal, Device& device) {
+  BITROOF_TRY(check_driver(driver_version(), CUDART_VERSION));
   const DeviceScope scope(ordinal);
   BITROOF_TRY(scope.status());
   cudaError_t error = cudaSuccess;
@@ -74,6 +84,8 @@ Status ask_driver(int ordinal, Device& device) {
   const int capability =
       10 * get(cudaDevAttrComputeCapabilityMajor) + get(cudaDevAttrComputeCapabilityMinor);
   BITROOF_TRY(check(error, "reading the device's attributes"));
+  BITROOF_TRY(check_capability(ordinal, capability));
+  describe_tensor_cores(capability, device);
   BITROOF_TRY(find_architecture(ordinal, capability, device));
   return count_clusters(device);
 }
@@ -101,7 +113,7 @@ Status describe(const Context& context, Device& device) {
     }
   }
   device = known.device;
-  return BITROOF_OK;
+  return context.plan_as == 0 ? BITROOF_OK : restrict_to(context.plan_as, device);
 }
 
 }  // namespace bitroof::cuda

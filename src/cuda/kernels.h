@@ -21,10 +21,13 @@ Status run_gemv(const Problem&, const Schedule&, const Device&, const Context&);
 std::optional<Schedule> schedule_few_rows(const Problem&, const Device&, int64_t scratch_limit);
 Status run_few_rows(const Problem&, const Schedule&, const Device&, const Context&);
 
+std::optional<Schedule> schedule_many_rows(const Problem&, const Device&, int64_t scratch_limit);
+Status run_many_rows(const Problem&, const Schedule&, const Device&, const Context&);
+
 std::optional<Schedule> schedule_wgmma(const Problem&, const Device&, int64_t scratch_limit);
 Status run_wgmma(const Problem&, const Schedule&, const Device&, const Context&);
 
-// y = bias + the sum of `count` contiguous M × N matrices, of under 2^31 elements in all.
+// y = bias + the sum of `count` contiguous M × N matrices, of under 2^30 elements in all.
 Status add_parts(const Problem&, const float* parts, int count, const Device&, const Context&);
 
 // The sum of each row of int8 x, which has under 2^32 rows, aligned to 16 bytes.

@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <utility>
 
+#include "cuda/handle.h"
 #include "format/kernel.h"
 
 namespace bitroof::cuda {
@@ -29,7 +30,7 @@ struct Entry {
 
 template <auto kFunction>
 Entry& entry_of() {
-  static Entry entry{reinterpret_cast<const void*>(kFunction)};
+  static Entry entry{handle_of<kFunction>()};
   return entry;
 }
 

@@ -116,6 +116,12 @@ BITROOF_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Where the bytes that the launch asked for begin.
+BITROOF_DEVICE uint32_t dynamic_shared() {
+  extern __shared__ __align__(1024) uint4 launch_bytes[];
+  return shared_address(launch_bytes);
+}
+
 template <class Value>
 BITROOF_DEVICE Value& shared_at(uint32_t address) {
   return *static_cast<Value*>(__cvta_shared_to_generic(address));
@@ -129,6 +135,14 @@ BITROOF_DEVICE void load_tiles(uint32_t (&tiles)[4], uint32_t address) {
                : "memory");
 }
 
+BITROOF_DEVICE constexpr bool has_async_copies() {
+#if __CUDA_ARCH__ >= 800
+  return true;
+#else
+  return false;
+#endif
+}
+
 // Copies `bytes` bytes, from 0 to kSize, and fills the rest of kSize with zeros. Both addresses are
 // multiples of kSize. Before sm_80 the copy is synchronous.
 template <int kSize>
@@ -139,12 +153,13 @@ BITROOF_DEVICE void copy_async(uint32_t to, const void* from, int bytes) {
                  "r"(bytes)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
-                 "r"(bytes)
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
+                 "n"(kSize), "r"(bytes)
                  : "memory");
   }
 #else
-  using Piece = std::conditional_t<kSize == 16, uint4, uint32_t>;
+  using Piece = std::conditional_t<kSize == 16, uint4, uint2>;
+  static_assert(sizeof(Piece) == kSize);
   shared_at<Piece>(to) = bytes == kSize ? *static_cast<const Piece*>(from) : Piece{};
   for (int i = 0; i < bytes % kSize; ++i)
     shared_at<char>(to + i) = static_cast<const char*>(from)[i];
@@ -192,6 +207,45 @@ BITROOF_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, u
 #endif
 #undef BITROOF_MMA
 #undef BITROOF_SUMS
+}
+
+// sums[16 × 8] += a[16 × 32] · b[32 × 8] in int8. The sums wrap.
+BITROOF_DEVICE void mma_int8(int (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
+        : "r"(a[i]), "r"(i < 2 ? b0 : b1));
+  }
+#endif
+}
+
+// product[16 × 8] = a[16 × 32] · b[32 × 8], with b in e4m3 and a in e4m3 or e5m2. It starts from
+// zero, as these tensor cores keep too few bits of a running sum. The planner asks for it only from
+// sm_89 on.
+template <bool kE5m2>
+BITROOF_DEVICE void mma_fp8(float (&product)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define BITROOF_MMA(type)                                                              \
+  asm("mma.sync.aligned.m16n8k32.row.col.f32." type                                    \
+      ".e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"  \
+      : "=f"(product[0]), "=f"(product[1]), "=f"(product[2]), "=f"(product[3])         \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "f"(0.0F))
+#if __CUDA_ARCH__ >= 890
+  if constexpr (kE5m2) {
+    BITROOF_MMA("e5m2");
+  } else {
+    BITROOF_MMA("e4m3");
+  }
+#else
+  __trap();
+#endif
+#undef BITROOF_MMA
 }
 
 // ---- Overlap with the neighbouring kernels in the stream

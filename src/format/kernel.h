@@ -42,6 +42,8 @@ struct Device {
   int processor_shared_bytes = 0;
   double bytes_per_us = 0;  // from device memory
   double cycles_per_us = 0;
+  // That one mma.sync takes on one of a processor's four tensor cores: of 16 bits, and of int8.
+  double mma_cycles = 0, int8_mma_cycles = 0;
   // clusters[r - 1][s - 1] clusters of s blocks fit at once, with r blocks on each processor.
   static constexpr int kMostResident = 5;
   static constexpr int kLargestCluster = 8;

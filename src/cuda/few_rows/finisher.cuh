@@ -78,7 +78,7 @@ class Finisher {
         sum += ptx::shared_at<float>(partial_sums_ + (part * work.rows_m + m) * layout.sum_pitch +
                                      4 * row_);
       }
-      store(p.y, work.first_m + m, n_, factors_.apply(p, sum, unit));
+      store(p.y, work.first_m + work.part * layout.part_rows + m, n_, factors_.apply(p, sum, unit));
     }
   }
 

@@ -16,9 +16,8 @@ template <class T, Codes kCodes, int kInstanceSpan, int kTileM>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout) {
   constexpr int kChunk = chunk_columns(kCodes);
-  constexpr int kSpans = kInstanceSpan == 0 ? 0 : ceil_div(kChunk, kInstanceSpan);
-  extern __shared__ uint4 shared_memory[];
-  const uint32_t table = ptx::shared_address(shared_memory);
+  constexpr int kSpans = spans_per_chunk({kCodes, kInstanceSpan});
+  const uint32_t table = ptx::dynamic_shared();
   const uint32_t ring = table + traits_of(kCodes).table_bytes;
   const Weight& w = p.w;
   const Work work = find_work<kTileM>(p, layout);
@@ -29,20 +28,17 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
   const int64_t code_stride = w.row_stride_bits / 8;
   const int columns_left = static_cast<int>(w.k) - first_k;
-  const int x_bytes = 2 * kChunk << layout.k_warps_log2;
-  PieceCopier codes(
+  PieceCopier codes(layout.codes,
       static_cast<const char*>(w.codes) + work.first_n * code_stride + first_k / 8 * w.bits,
-      code_stride, work.rows_n, (columns_left * w.bits + 7) >> 3, layout.code_bytes,
-      layout.k_warps_log2 + 2, layout.code_pitch);
-  PieceCopier inputs(
+      code_stride, work.rows_n, (columns_left * w.bits + 7) >> 3);
+  PieceCopier inputs(layout.x,
       static_cast<const char*>(p.x.data) + 2 * (work.first_m * p.x.row_stride + first_k),
-      2 * p.x.row_stride, work.rows_m, 2 * columns_left, x_bytes,
-      layout.k_warps_log2 + (kChunk == 128 ? 4 : 3), layout.x_pitch);
+      2 * p.x.row_stride, work.rows_m, 2 * columns_left);
   int steps_to_copy = work.steps;
   const auto fill_stage = [&](uint32_t stage) {
     if (steps_to_copy-- > 0) {
-      codes.copy_next<4>(stage, layout.code_bytes);
-      inputs.copy_next<kTileM / 8>(stage + layout.x_offset, x_bytes);
+      codes.copy_next<4>(layout.codes, stage);
+      inputs.copy_next<kTileM / 8>(layout.x, stage + layout.x_offset);
     }
     ptx::commit_copies();
   };
@@ -51,7 +47,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   for (int i = 0; i < 4; ++i)
     rows[i] = work.first_n + min(first_row + 8 * i + quad_index(), work.rows_n - 1);
   SpanFactors<(kSpans > 0 ? kSpans : 1), kChunk> factors(layout, rows, first_k + k_warp * kChunk);
-  const ChunkProduct<T, kCodes, kSpans, kTileM> product(layout, w.bits, work.rows_m, first_row,
+  const ChunkProduct<T, kCodes, kInstanceSpan, kTileM> product(layout, w.bits, work.rows_m, first_row,
                                                         k_warp);
   Finisher<kSpans == 0> finisher(layout, work, table + layout.sum_offset);
 

@@ -48,11 +48,12 @@ class SpanFactors {
 };
 
 // Multiplies a warp's chunk of each stage.
-template <class T, Codes kCodes, int kSpans, int kTileM>
+template <class T, Codes kCodes, int kSpan, int kTileM>
 class ChunkProduct {
   static constexpr int kChunk = chunk_columns(kCodes);
+  static constexpr int kSpans = spans_per_chunk({kCodes, kSpan});
   static constexpr int kMTiles = kTileM / 8;
-  static constexpr bool kWholeWords = reads_whole_words(kCodes);
+  static constexpr bool kWholeWords = reads_whole_words({kCodes, kSpan});
   using CodeDecoder = Decoder<T, kCodes>;
   static constexpr bool kOffsetLeavesLast = kSpans > 0 && CodeDecoder::kOffsetIsSmall;
 
@@ -63,14 +64,14 @@ class ChunkProduct {
 #pragma unroll
     for (int i = 0; i < (kWholeWords ? 1 : 4); ++i) {
       const int row = kWholeWords ? lane_index() : 8 * i + quad_index();
-      codes_[i] = kept((first_row + row) * layout.code_pitch + chunk);
+      codes_[i] = kept((first_row + row) * layout.codes.pitch + chunk);
     }
 #pragma unroll
     for (int j = 0; j < kMTiles; ++j) {
       // Rows past the last repeat it; their sums are dropped.
       const int row = min(8 * j + (kWholeWords ? quad_index() : lane_index() % 8), rows_m - 1);
       const int piece = kWholeWords ? lane_in_quad() : lane_index() / 8;
-      x_[j] = kept(layout.x_offset + row * layout.x_pitch + 2 * k_warp * kChunk + 16 * piece);
+      x_[j] = kept(layout.x_offset + row * layout.x.pitch + 2 * k_warp * kChunk + 16 * piece);
     }
   }
 
@@ -78,6 +79,19 @@ class ChunkProduct {
   template <class GetFactors>
   BITROOF_DEVICE void add(Sums<kTileM>& sums, const CodeDecoder& decoder, uint32_t stage,
                           bool shifted, GetFactors get_factors) const {
+    // Unrolled, the assembler would start every read early, and spill what short spans need.
+#pragma unroll 1
+    for (int section = 0; section < kSections; ++section)
+      add_section(sums, decoder, stage, shifted, get_factors, section);
+  }
+
+ private:
+  static constexpr int kSections = std::clamp(kSpans, 1, kChunk / kUnitWeights);  // of a chunk
+
+  template <class GetFactors>
+  BITROOF_DEVICE void add_section(Sums<kTileM>& sums, const CodeDecoder& decoder, uint32_t stage,
+                                  bool shifted, GetFactors get_factors, int section) const {
+    constexpr int kSteps = kChunk / 16 / kSections;
     constexpr int kStepsPerSpan = kChunk / 16 / (kSpans > 0 ? kSpans : 1);
     Sums<kTileM> span_sums;
     Sums<kTileM>& products = kSpans == 0 ? sums : span_sums;
@@ -86,10 +100,10 @@ class ChunkProduct {
     Unit weights[4];
     uint32_t inputs[kMTiles][4];
 #pragma unroll
-    for (int step = 0; step < kChunk / 16; ++step) {
+    for (int step = 0; step < kSteps; ++step) {
       const int half = 2 * (step % 2);
-      if (kSpans > 0 && step % kStepsPerSpan == 0) get_factors(step / kStepsPerSpan, affines);
-      if (half == 0) read_unit(weights, inputs, decoder, stage, step / 2);
+      if (kSpans > 0 && step % kStepsPerSpan == 0) get_factors(section * (kSpans / kSections) + step / kStepsPerSpan, affines);
+      if (half == 0) read_unit(weights, inputs, decoder, stage, section * (kSteps / 2) + step / 2);
 #pragma unroll
       for (int j = 0; j < kMTiles; ++j) {
         const uint32_t* b = inputs[j] + half;
@@ -109,7 +123,6 @@ class ChunkProduct {
     }
   }
 
- private:
   BITROOF_DEVICE void read_unit(Unit (&weights)[4], uint32_t (&inputs)[kMTiles][4],
                                 const CodeDecoder& decoder, uint32_t stage, int unit) const {
     if constexpr (kWholeWords) {

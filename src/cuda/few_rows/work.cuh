@@ -12,21 +12,23 @@ struct Work {
   int first_n;
   int rows_m, rows_n;  // that exist
   int first_step, steps;
+  int part;  // of K
   int rank;  // in the cluster
 };
 
 template <int kTileM>
 BITROOF_DEVICE Work find_work(const Problem& p, const Layout& layout) {
   const auto tile =
-      tile_position<uint32_t>(blockIdx.x >> layout.split_log2, layout.m_tiles, layout.n_tiles, 32);
+      tile_position<uint32_t>(blockIdx.x >> layout.parts_log2, layout.m_tiles, layout.n_tiles, 32);
   Work work;
+  work.part = static_cast<int>(blockIdx.x) & ((1 << layout.parts_log2) - 1);
   work.rank = static_cast<int>(blockIdx.x) & ((1 << layout.split_log2) - 1);
   work.first_m = int64_t{tile.m} * kTileM;
   work.first_n = layout.shares.first(tile.n);
   work.rows_m = static_cast<int>(min(p.x.rows - work.first_m, int64_t{kTileM}));
   work.rows_n = layout.shares.count(tile.n);
-  work.first_step = work.rank * layout.steps >> layout.split_log2;
-  work.steps = ((work.rank + 1) * layout.steps >> layout.split_log2) - work.first_step;
+  work.first_step = work.part * layout.steps >> layout.parts_log2;
+  work.steps = ((work.part + 1) * layout.steps >> layout.parts_log2) - work.first_step;
   return work;
 }
 

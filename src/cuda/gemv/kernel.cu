@@ -137,8 +137,7 @@ class Item {
 template <class T, Codes kCodes, int kSpan>
 __global__ void __launch_bounds__(kMaxThreads, kResidentWarps* kWarpSize / kMaxThreads)
     kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout) {
-  extern __shared__ uint4 shared_memory[];
-  const uint32_t table = ptx::shared_address(shared_memory);
+  const uint32_t table = ptx::dynamic_shared();
   const uint32_t item_sums = table + traits_of(kCodes).table_bytes;
   const int first_n = layout.shares.first(blockIdx.x);
   const int rows_n = layout.shares.count(blockIdx.x);

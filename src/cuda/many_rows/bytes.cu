@@ -1,0 +1,123 @@
+// The many-row kernel's operands for int8 and e4m3 inputs.
+#include "cuda/decoders/to_bytes.cuh"
+#include "cuda/many_rows/kernel.cuh"
+
+namespace bitroof::cuda::many_rows {
+namespace {
+
+template <ByteCodes kCodes, int kShape>
+class ByteProduct {
+  static constexpr bool kIsFp8 = is_fp8(kCodes);
+
+ public:
+  using Tile = many_rows::Tile<kShape>;
+  using Input = uint8_t;
+  using Sum = std::conditional_t<kIsFp8, float, int>;
+  static constexpr int kInputBits = 8;
+  static constexpr int kCodeBits = traits_of(kCodes).bits;
+  static constexpr int kTableBytes = traits_of(kCodes).table_bytes;
+  static constexpr int kInputRows = 16;  // in one read
+
+  struct Weights {
+    uint32_t tiles[Tile::kWarpN / 16][4];
+  };
+
+  BITROOF_DEVICE ByteProduct(const Problem& p, const Layout& /*layout*/, const Work& /*work*/,
+                             uint32_t table) {
+    const int lane = lane_index();
+    own_inputs_ = kept(place_in_stage<Tile::kColumns, kInputBits>(
+        Tile::warp_first_m() + lane % 8 + lane / 16 * 8, lane / 8 % 2 * 16));
+    own_codes_ = kept(place_in_stage<Tile::kColumns, kCodeBits>(
+        Tile::warp_first_n() + (kCodeBits == 8 ? lane % 16 : quad_index()),
+        kCodeBits == 8 ? lane / 16 * 16 : 0));
+    decoder_.prepare(p, table, Tile::kThreads);
+  }
+
+  BITROOF_DEVICE void start(const Weight& /*w*/, const Layout& /*layout*/, const Work& /*work*/) {}
+
+  BITROOF_DEVICE Weights read_weights(const Weight& /*w*/, const Layout& /*layout*/,
+                                      const Work& /*work*/, uint32_t codes, int /*k*/,
+                                      int column) const {
+    Weights weights;
+#pragma unroll
+    for (int i = 0; i < Tile::kWarpN / 16; ++i) {
+      const auto row = [&](int half) {
+        return stage_row<Tile::kColumns, kCodeBits>(codes + own_codes_, 16 * i + 8 * half);
+      };
+      if constexpr (kCodeBits == 8) {
+        ptx::load_tiles(weights.tiles[i], row(0).at(column));
+      } else {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const ByteUnit unit = decoder_.decode(row(half), column / kUnitWeights);
+          weights.tiles[i][half] = unit.low;
+          weights.tiles[i][2 + half] = unit.high;
+        }
+      }
+    }
+    return weights;
+  }
+
+  BITROOF_DEVICE void read_inputs(uint32_t (&inputs)[4], uint32_t stage, int column,
+                                  int first_row) const {
+    const auto row = stage_row<Tile::kColumns, kInputBits>(stage + own_inputs_, first_row);
+    ptx::load_tiles(inputs, row.at(column));
+  }
+
+  static BITROOF_DEVICE void multiply(Sums<Sum, Tile>& sums, const Weights& weights,
+                                      const uint32_t (&inputs)[4], int first_row) {
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+#pragma unroll
+      for (int i = 0; i < Tile::kWarpN / 16; ++i) {
+        Sum(&tile)[4] = sums.tiles[i][first_row / 8 + j];
+        if constexpr (kIsFp8) {
+          float product[4];
+          ptx::mma_fp8<kCodes == ByteCodes::kE5m2>(product, weights.tiles[i], inputs[2 * j],
+                                               inputs[2 * j + 1]);
+#pragma unroll
+          for (int element = 0; element < 4; ++element) tile[element] += product[element];
+        } else {
+          ptx::mma_int8(tile, weights.tiles[i], inputs[2 * j], inputs[2 * j + 1]);
+        }
+      }
+    }
+  }
+
+  BITROOF_DEVICE void request_row_units(const Weight& w, const Layout& layout, const Work& work) {
+    uint32_t rows[Tile::kQuadRows];
+#pragma unroll
+    for (int i = 0; i < Tile::kQuadRows; ++i)
+      rows[i] = layout.factors.group_rows.divide(Tile::nearest_row(w, work, i));
+    scales_.request(w.scale, layout.factors.scale, rows, 0);
+  }
+
+  BITROOF_DEVICE void get_row_units(const Weight& w, float (&units)[Tile::kQuadRows]) const {
+    scales_.get(w.scale.values.dtype, units);
+#pragma unroll
+    for (float& unit : units) unit *= decoder_.step;
+  }
+
+ private:
+  ByteDecoder<kCodes> decoder_;
+  uint32_t own_inputs_, own_codes_;
+  PendingFloats<Tile::kQuadRows> scales_;
+};
+
+}  // namespace
+
+Entry& find_entry(ByteCodes codes, int shape) {
+  constexpr size_t kShapes = kTileShapes.size();
+  return *select_entry<kByteCodeCount * kShapes>(
+      static_cast<size_t>(codes) * kShapes + shape, []<class Index>(Index /*index*/) -> Entry* {
+        constexpr auto kCodes = static_cast<ByteCodes>(Index::value / kShapes);
+        constexpr int kShape = Index::value % kShapes;
+        if constexpr (has_tile(kCodes, kShape)) {
+          return &entry_of<kernel<ByteProduct<kCodes, kShape>>>();
+        } else {
+          return nullptr;
+        }
+      });
+}
+
+}  // namespace bitroof::cuda::many_rows

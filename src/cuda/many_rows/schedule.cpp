@@ -1,0 +1,199 @@
+// Schedules and launches the many-row kernel.
+#include "cuda/many_rows/layout.h"
+#include "cuda/parts.h"
+
+namespace bitroof::cuda {
+namespace many_rows {
+namespace {
+
+// Rows of x, and tiles times parts, are 32-bit. So are the bytes from one row to the next.
+constexpr int64_t kMaxIndex = int64_t{1} << 27;
+constexpr int64_t kMaxPitch = UINT32_MAX;
+
+constexpr int kMostParts = 64;
+
+// What the two kinds of input mean for a schedule.
+struct Operands {
+  CodeTraits codes;
+  int input_bytes;
+  int span = 0;
+  double mma_cycles = 0;  // for 16 rows of W, 8 of x and 32 columns
+  int64_t longest_part = BITROOF_MAX_FEATURES;
+};
+
+// With quantized inputs, a Shape's line is its ByteCodes.
+Operands operands_of(bool quantized, int line, const Device& device) {
+  if (!quantized) {
+    const Instance& instance = kInstances[static_cast<size_t>(line)];
+    return {traits_of(instance.codes), 2, instance.span, 2 * device.mma_cycles};
+  }
+  const auto codes = static_cast<ByteCodes>(line);
+  if (is_fp8(codes)) return {traits_of(codes), 1, 0, device.mma_cycles};
+  return {traits_of(codes), 1, 0, device.int8_mma_cycles, kMostIntegerColumns};
+}
+
+int shared_bytes(const Operands& operands, const TileShape& tile, int stages) {
+  return operands.codes.table_bytes +
+         stages * (tile.m * row_pitch(tile.columns, 8 * operands.input_bytes) +
+                   tile.n * row_pitch(tile.columns, operands.codes.bits));
+}
+
+int64_t part_columns(const Shape& shape, int parts) {
+  const auto pieces = ceil_div<int64_t>(shape.k, kPartColumns);
+  return std::min(ceil_div<int64_t>(pieces, parts) * kPartColumns, shape.k);
+}
+
+int64_t count_items(const Shape& shape, const TileShape& tile, int parts) {
+  return ceil_div<int64_t>(shape.m, tile.m) * ceil_div<int64_t>(shape.n, tile.n) * parts;
+}
+
+double cost_us(const Shape& shape, const Device& device, const Operands& operands,
+               const TileShape& tile, const Schedule& schedule, Load load) {
+  // Cycles that one warp takes for 32 columns.
+  const double products = tile.warp_m / 8.0 * tile.warp_n / 16;
+  const double tensor = products * operands.mma_cycles;
+  const double scaling = operands.span == 0 ? 0 : 1 + 40.0 / operands.span;
+  const double issue = tile.warp_n * (operands.codes.decode_cost + scaling) +
+                       1.5 * products * operands.input_bytes + 2000.0 / tile.columns;
+  const double warps = load.together * tile.threads() / 128.0;  // on each scheduler
+  const double unit_cycles = soft_max({warps * tensor, warps * issue, tensor + issue + 100});
+
+  const double waves = static_cast<double>(load.in_all) / load.together;
+  const auto columns = static_cast<double>(round_up<int64_t>(part_columns(shape, schedule.split), tile.columns));
+  const double tile_cycles = columns / 32 * unit_cycles + 1500 + 40 * warps * products;
+  const double column_bytes = operands.input_bytes * std::min<double>(tile.m, shape.m) + tile.n * shape.bytes_per_weight;
+  const double l2_cycles = static_cast<double>(load.in_all) * columns * column_bytes / 40;
+  return 2 + 0.02 * operands.codes.table_bytes / 1024 + add_parts_us(schedule.scratch_bytes, device) +
+         soft_max({1.05 * memory_us(shape, device), waves * tile_cycles / device.cycles_per_us,
+                   l2_cycles / device.cycles_per_us});
+}
+
+// `schedule` has its variant, split and resident blocks.
+std::optional<Schedule> estimate(const Shape& shape, const Device& device, const Operands& operands,
+                                 Schedule schedule) {
+  const TileShape& tile = kTileShapes[static_cast<size_t>(schedule.variant)];
+  const int64_t items = count_items(shape, tile, schedule.split);
+  schedule.tile_m = tile.m;
+  schedule.tile_n = tile.n;
+  schedule.scratch_bytes = schedule.split == 1 ? 0 : part_bytes(shape, schedule.split);
+  // What a lone block cannot have, the driver keeps for each block.
+  const int reserved = device.processor_shared_bytes - device.block_shared_bytes;
+  const int room = device.processor_shared_bytes / schedule.resident - reserved;
+  schedule.stages = device.architecture >= 80 ? kMaxStages : 2;
+  while (schedule.stages >= 2 && shared_bytes(operands, tile, schedule.stages) > room) --schedule.stages;
+  if (schedule.stages < 2 || items > kMaxIndex || schedule.scratch_bytes > kMostPartBytes ||
+      part_columns(shape, schedule.split) > operands.longest_part) {
+    return std::nullopt;
+  }
+  const Load load = load_of(device, items, 1, 0, schedule.resident);
+  schedule.resident = load.together;
+  schedule.blocks = std::min(items, int64_t{load.together} * device.processors);
+  schedule.cost_us = cost_us(shape, device, operands, tile, schedule, load);
+  return schedule;
+}
+
+template <bool kQuantized>
+std::optional<Schedule> search(const Shape& shape, const Device& device) {
+  const Operands operands = operands_of(kQuantized, shape.line, device);
+  const int64_t most_parts =
+      shape.has_scratch ? std::min<int64_t>(ceil_div<int64_t>(shape.k, kPartColumns), kMostParts) : 1;
+  std::optional<Schedule> best;
+  for (int variant = 0; variant < std::ssize(kTileShapes); ++variant) {
+    if (!(kQuantized ? has_tile(static_cast<ByteCodes>(shape.line), variant)
+                     : has_tile(shape.instance(), variant))) {
+      continue;
+    }
+    const TileShape& tile = kTileShapes[static_cast<size_t>(variant)];
+    for (int split = 1; split <= most_parts; ++split) {
+      for (int resident = 1; resident <= tile.resident; ++resident) {
+        const Schedule wanted{.variant = variant, .split = split, .resident = resident};
+        keep_cheaper(best, estimate(shape, device, operands, wanted));
+      }
+      if (count_items(shape, tile, split) > 4 * device.processors &&
+          part_columns(shape, split) <= operands.longest_part) {
+        break;
+      }
+    }
+  }
+  return best;
+}
+
+Layout make_layout(const Problem& p, const Schedule& schedule) {
+  Layout layout{};
+  layout.m_tiles = static_cast<uint32_t>(ceil_div(p.x.rows, schedule.tile_m));
+  layout.n_tiles = static_cast<uint32_t>(ceil_div(p.w.n, schedule.tile_n));
+  // The blocks that run together read least when they cover as many bytes of x as of W.
+  const double aspect = static_cast<double>(schedule.tile_n * p.w.bits) /
+                        static_cast<double>(schedule.tile_m * 8 * dtype_bytes(p.x.dtype));
+  const double together = static_cast<double>(schedule.blocks) / schedule.split;
+  layout.band = static_cast<uint32_t>(std::ceil(std::sqrt(together * aspect)));
+  layout.parts = schedule.split;
+  layout.part_rows = schedule.split > 1 ? static_cast<int>(p.x.rows) : 0;
+  layout.by_parts = Divisor(schedule.split);
+  layout.items = layout.m_tiles * layout.n_tiles * schedule.split;
+  layout.pieces = ceil_div(static_cast<int>(p.w.k), kPartColumns);
+  layout.stages = schedule.stages;
+  layout.stores_runs = p.w.n % 4 == 0 && has_aligned_rows(p.y, 4 * dtype_bytes(p.y.dtype));
+  layout.factors = factor_layout(p.w);
+  return layout;
+}
+
+// FP8 tensor cores came with sm_89. Scales along K would need registers that the tiles have not.
+std::optional<int> find_line(const Problem& p, const Device& device) {
+  if (!is_quantized(p.x))
+    return has_tensor_cores(device, p.x.dtype) ? find_instance(p.w, p.x) : std::nullopt;
+  const auto codes = find_byte_codes(p.w, p.x);
+  if (!codes || is_grouped(p.w) || (is_fp8(*codes) && device.architecture < 89)) return std::nullopt;
+  return static_cast<int>(*codes);
+}
+
+// They follow the parts in scratch.
+int64_t row_sum_bytes(const Problem& p) {
+  return is_quantized(p.x) && needs_row_sums(p.w) ? p.x.rows * dtype_bytes(BITROOF_F32) : 0;
+}
+
+}  // namespace
+}  // namespace many_rows
+
+std::optional<Schedule> schedule_many_rows(const Problem& p, const Device& device,
+                                           int64_t scratch_limit) {
+  using namespace many_rows;
+  const auto line = find_line(p, device);
+  const int64_t room = scratch_limit - row_sum_bytes(p);
+  if (!line || room < 0 || p.x.rows > kMaxIndex ||
+      std::max(p.x.row_stride * dtype_bytes(p.x.dtype), p.w.row_stride_bits / 8) > kMaxPitch) {
+    return std::nullopt;
+  }
+  const Shape shape = shape_of(p, *line);
+  auto schedule = is_quantized(p.x) ? remembered_within<search<true>>(shape, device, room)
+                                    : remembered_within<search<false>>(shape, device, room);
+  if (!schedule) return std::nullopt;
+  schedule->scratch_bytes += row_sum_bytes(p);
+  // Beside wgmma, this kernel is for what that one declines.
+  if (device.has_wgmma) schedule->cost_us *= 2;
+  return schedule;
+}
+
+Status run_many_rows(const Problem& p, const Schedule& schedule, const Device& device,
+                     const Context& context) {
+  using namespace many_rows;
+  const int line = find_line(p, device).value_or(0);
+  Entry& entry = is_quantized(p.x) ? find_entry(static_cast<ByteCodes>(line), schedule.variant)
+                 : p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(line, schedule.variant)
+                                             : find_entry<BITROOF_F16>(line, schedule.variant);
+  const TileShape& tile = kTileShapes[static_cast<size_t>(schedule.variant)];
+  const int shared = shared_bytes(operands_of(is_quantized(p.x), line, device), tile, schedule.stages);
+  float* row_sums = nullptr;
+  if (row_sum_bytes(p) > 0) {
+    row_sums = static_cast<float*>(context.scratch) + (schedule.scratch_bytes - row_sum_bytes(p)) / sizeof(float);
+    BITROOF_TRY(sum_rows(p.x, row_sums, device, context));
+  }
+  return run_in_parts(p, schedule.split, device, context, [&](const Problem& parts) {
+    Layout layout = make_layout(parts, schedule);
+    layout.row_sums = row_sums;
+    const LaunchShape grid{std::min<int64_t>(layout.items, schedule.blocks), tile.threads(), shared, 1, schedule.resident};
+    return launch(entry, grid, device, context, parts, layout);
+  });
+}
+
+}  // namespace bitroof::cuda
