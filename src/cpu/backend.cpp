@@ -27,16 +27,10 @@ const Isa& widest_isa([[maybe_unused]] const Device& device) {
   return kPortableIsa;
 }
 
-Status prepare(const Preparation& p, const Device& device, const Context& context) {
-  if (p.steps.input_act != BITROOF_INPUT_ACT_NONE || is_quantized(p.out))
-    return fail(BITROOF_UNSUPPORTED, "the CPU backend only transforms x");
-  const int workers = workers_for(transform_cost_us(p.x, device), device);
-  widest_isa(device).transform(p.steps.transform, p.x, p.out, workers, context);
+Status prepare(const Preparation& preparation, const Device& device, const Context& context) {
+  const int workers = workers_for(prepare_cost_us(preparation, device), device);
+  widest_isa(device).prepare(preparation, workers, context);
   return BITROOF_OK;
-}
-
-double prepare_cost_us(const Preparation& p, const Device& device) {
-  return transform_cost_us(p.x, device);
 }
 
 Status dequantize(const Weight& w, const Matrix& out, const Device& device,
@@ -59,6 +53,8 @@ constexpr std::array kKernels{
     row<kPortableIsa, schedule_general, &Isa::general>("cpu_general_portable"),
     row<kPortableIsa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_portable"),
     row<kPortableIsa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_portable"),
+    row<kPortableDotIsa, schedule_int8_few_rows, &Isa::few_rows>("cpu_int8_few_rows_portable"),
+    row<kPortableDotIsa, schedule_int8_many_rows, &Isa::many_rows>("cpu_int8_many_rows_portable"),
 #if defined(BITROOF_X86)
     row<kAvx2Isa, schedule_general, &Isa::general>("cpu_general_avx2"),
     row<kAvx2Isa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_avx2"),
@@ -67,10 +63,20 @@ constexpr std::array kKernels{
     row<kAvx512Isa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_avx512"),
     row<kAvx512Isa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_avx512"),
     row<kAvx512Bf16Isa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_avx512_bf16"),
+    row<kAvx2DotIsa, schedule_int8_few_rows, &Isa::few_rows>("cpu_int8_few_rows_avx2"),
+    row<kAvx2DotIsa, schedule_int8_many_rows, &Isa::many_rows>("cpu_int8_many_rows_avx2"),
+    row<kAvxVnniIsa, schedule_int8_few_rows, &Isa::few_rows>("cpu_int8_few_rows_avx_vnni"),
+    row<kAvxVnniIsa, schedule_int8_many_rows, &Isa::many_rows>("cpu_int8_many_rows_avx_vnni"),
+    row<kAvx512VnniIsa, schedule_int8_few_rows, &Isa::few_rows>("cpu_int8_few_rows_avx512_vnni"),
+    row<kAvx512VnniIsa, schedule_int8_many_rows, &Isa::many_rows>("cpu_int8_many_rows_avx512_vnni"),
 #elif defined(BITROOF_ARM)
     row<kNeonIsa, schedule_general, &Isa::general>("cpu_general_neon"),
     row<kNeonIsa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_neon"),
     row<kNeonIsa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_neon"),
+#endif
+#if defined(BITROOF_ARM_DOT)
+    row<kNeonDotIsa, schedule_int8_few_rows, &Isa::few_rows>("cpu_int8_few_rows_neon_dot"),
+    row<kNeonDotIsa, schedule_int8_many_rows, &Isa::many_rows>("cpu_int8_many_rows_neon_dot"),
 #endif
 };
 
