@@ -94,7 +94,7 @@ def agreement(expected: Tensor, logits: Tensor) -> tuple[float, float]:
     return top1.item(), kl.item()
 
 
-def _bytes(*modules: torch.nn.Module) -> int:
+def held_bytes(*modules: torch.nn.Module) -> int:
     tensors = (t for module in modules for t in (*module.parameters(), *module.buffers()))
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
 
@@ -157,8 +157,7 @@ def compare(demo: Demo) -> Iterator[Outcome]:
     for name in (ORIGINAL, *demo.formats):
         model = _load(demo, name)
         head = model.get_output_embeddings()
-        kinds = (torch.nn.Linear, bitroof.Linear)
-        linears = [m for m in model.modules() if isinstance(m, kinds) and m is not head]
+        linears = [m for m in model.modules() if isinstance(m, torch.nn.Linear) and m is not head]
         if not linears:
             raise ValueError(f"--model must have nn.Linear layers to quantize; got {demo.model!r}")
 
@@ -174,10 +173,10 @@ def compare(demo: Demo) -> Iterator[Outcome]:
         yield Outcome(
             name,
             tokenizer.decode(tokens[0, start:], skip_special_tokens=True).strip(),
-            _bytes(model),
-            _bytes(*linears),
+            held_bytes(model),
+            held_bytes(*linears),
             sum(layer.in_features * layer.out_features for layer in linears),
-            _bytes(head),
+            held_bytes(head),
             head.weight is model.get_input_embeddings().weight,
             speed,
             len(expected),

@@ -80,6 +80,7 @@ class Linear(nn.Linear):
         bias = self._parameters.get("bias", buffers.get("bias"))
         if bias is None and "bias" not in buffers:  # parametrized, or replicated by DataParallel
             bias = self.bias
+        codes = buffers.get("codes")  # unless they are a parameter
         if type(input) is QuantizedActivations:
             return linear(input, self.weight, bias, activations=self.activations)
         return run_linear(
@@ -88,7 +89,7 @@ class Linear(nn.Linear):
             None,
             None,
             self._layout,
-            buffers["codes"] if "codes" in buffers else self.codes,
+            self.codes if codes is None else codes,
             buffers["scale"],
             buffers["shift"],
             buffers["table"],
