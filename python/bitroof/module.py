@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bitroof import ops
 from bitroof.activations import ACTIVATIONS
-from bitroof.autograd import run_linear
+from bitroof.autograd import run_linear, run_plain_linear
 from bitroof.functional import check_options, linear
 from bitroof.layout import FLOAT_DTYPES, Layout, Tensors, as_integers, transform_digest
 from bitroof.shared_input import QuantizedActivations
@@ -83,11 +83,7 @@ class Linear(nn.Linear):
         codes = buffers.get("codes")  # unless they are a parameter
         if type(input) is QuantizedActivations:
             return linear(input, self.weight, bias, activations=self.activations)
-        return run_linear(
-            input,
-            bias,
-            None,
-            None,
+        weight = (
             self._layout,
             self.codes if codes is None else codes,
             buffers["scale"],
@@ -97,8 +93,10 @@ class Linear(nn.Linear):
             buffers["column_scale"],
             buffers["coarse_scale"],
             buffers["coarse_shift"],
-            ACTIVATIONS[self.activations],
         )
+        if self.activations == "float":
+            return run_plain_linear(input, bias, weight)
+        return run_linear(input, bias, None, None, *weight, ACTIVATIONS[self.activations])
 
     def reset_parameters(self) -> None:
         raise TypeError("a quantized weight cannot be drawn anew: assign layer.weight instead")
