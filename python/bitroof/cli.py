@@ -161,7 +161,7 @@ def _add_bench_options(parser: Parser) -> None:
     parser.add_argument(
         "--seconds",
         type=_one(_positive),
-        help="time spent on each figure that is not from a graph (default: 0.1 on a GPU, else 0.35)",
+        help="time spent on each figure not from a graph (default: 0.1 on a GPU, else 0.35)",
     )
     parser.add_argument("--json", type=_output(), metavar="FILE", help="write every result here")
     parser.add_argument(

@@ -80,11 +80,12 @@ class Linear(nn.Linear):
         bias = self._parameters.get("bias", buffers.get("bias"))
         if bias is None and "bias" not in buffers:  # parametrized, or replicated by DataParallel
             bias = self.bias
+        codes = buffers.get("codes")  # unless they are a parameter
         if isinstance(input, QuantizedActivations):
             return linear(input, self.weight, bias, activations=self.activations)
         weight = (
             self._layout,
-            buffers["codes"] if "codes" in buffers else self.codes,  # noqa: SIM401 (slow)
+            self.codes if codes is None else codes,
             buffers["scale"],
             buffers["shift"],
             buffers["table"],
