@@ -10,6 +10,17 @@ from safetensors.torch import save_file
 from torch import nn
 
 GOLDEN = Path(__file__).parent / "golden"
+NO_LAYER = (
+    "fp8_tables",
+    "orbit_codebooks",
+    "orbit_rotations",
+    "orbit_act",
+    "orbit_w4a4",
+    "comfy_w4a8_uniform",
+)
+VECTORS = sorted(
+    path.stem for path in GOLDEN.glob("*.safetensors") if not path.stem.startswith(NO_LAYER)
+)
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 
 

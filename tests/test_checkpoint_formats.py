@@ -12,6 +12,7 @@ from bitroof.checkpoints import relayout
 from bitroof.layout import NO_ROTATION
 from checkpoint_files import (
     GOLDEN,
+    VECTORS,
     Vector,
     as_bytes,
     json_tensor,
@@ -20,9 +21,6 @@ from checkpoint_files import (
     write_folder,
     write_gguf,
 )
-
-NO_LAYER = ("fp8_tables", "orbit_codebooks", "orbit_rotations", "comfy_w4a8_uniform")
-VECTORS = sorted(path.stem for path in GOLDEN.glob("*.safetensors") if path.stem not in NO_LAYER)
 
 
 def assert_dequantizes_as_upstream(w, expected):
