@@ -31,7 +31,8 @@ add_library(bitroof_core OBJECT
   src/format/status.cpp
   src/plan/planner.cpp
   src/plan/staging.cpp
-  src/plan/table.cpp)
+  src/plan/table.cpp
+  src/plan/weight_slabs.cpp)
 target_include_directories(bitroof_core PUBLIC include src)
 target_compile_definitions(bitroof_core PRIVATE BITROOF_BUILDING)
 
@@ -59,4 +60,7 @@ endif()
 if(BITROOF_TESTS)
   enable_testing()
   add_subdirectory(tests/core)
+  if(BITROOF_CUDA_ARCHITECTURES AND LINUX)
+    add_subdirectory(tests/emulator)
+  endif()
 endif()

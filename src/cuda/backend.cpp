@@ -3,6 +3,7 @@
 #include <array>
 
 #include "cuda/kernels.h"
+#include "cuda/tiled/kernels.h"
 
 namespace bitroof::cuda {
 
@@ -10,13 +11,16 @@ const Backend& backend() {
   static constexpr std::array kKernels{
       Kernel{"cuda_gemv", schedule_gemv, run_gemv},
       Kernel{"cuda_few_rows", schedule_few_rows, run_few_rows},
+      Kernel{"cuda_many_rows", schedule_many_rows, run_many_rows},
 #if defined(BITROOF_WITH_WGMMA)
       Kernel{"cuda_wgmma", schedule_wgmma, run_wgmma},
 #endif
       Kernel{"cuda_general", schedule_general, run_general},
+      Kernel{"tiled_cuda", schedule_tiled, run_tiled, false},
+      Kernel{"any_layout_cuda", schedule_any_layout, run_any_layout, false},
   };
   static constexpr Backend kBackend{kKernels,        describe,   prepare,
-                                    prepare_cost_us, dequantize, align_codes};
+                                    prepare_cost_us, dequantize, kSlabCopier};
   return kBackend;
 }
 
