@@ -168,7 +168,8 @@ BytePanels::BytePanels(const Weight& w, LevelCodec codec, int lanes, int parts)
       // A NarrowDot of its own has to end after 8 words.
       run_words(parts_for(w, parts) < parts ? std::min<int64_t>(group_words, 8) : group_words) {
   const int64_t words = words_for(w.k);
-  panel_words = (1 + words + ceil_div(words, run_words) * kHeaderVectors) * lanes;
+  panel_words =
+      ManyRowsLayout::spaced(1 + words + ceil_div(words, run_words) * kHeaderVectors, lanes);
 }
 
 std::optional<Schedule> schedule_few_rows(const Isa& isa, const Problem& problem,
@@ -192,7 +193,8 @@ std::optional<Schedule> schedule_many_rows(const Isa& isa, const Problem& proble
   Cycles cycles{1.5, 0.52};
   if (isa.pack > 1) cycles.row *= (device.cpu_features & kFullRateBf16) != 0 ? 0.5 : 1.5;
   return schedule_tiles(isa, problem, device, scratch_limit,
-                        ManyRowsLayout::panel_words(w.k, isa.pack, isa.lanes), isa.pack, cycles);
+                        ManyRowsLayout::spaced(round_up(w.k, kBlock) / isa.pack, isa.lanes),
+                        isa.pack, cycles);
 }
 
 std::optional<Schedule> schedule_int8_few_rows(const Isa& isa, const Problem& problem,

@@ -65,9 +65,11 @@ struct ManyRowsLayout {
   static constexpr int64_t kMostTileM = 256;
   static constexpr int64_t kMostTileN = 192;
 
-  // An odd number of chunks, so that the same chunk of each panel falls in different cache sets.
-  static int64_t panel_words(int64_t k, int pack, int lanes) {
-    return (ceil_div(k, kChunkWords * pack) | 1) * kChunkWords * lanes;
+  // The words from one panel of so many vectors to the next. An odd number of chunks puts the same
+  // chunk of each in different sets of L2. The extra 2 KiB does so in L1, and is worth 15% on
+  // Zen 3.
+  static int64_t spaced(int64_t vectors, int lanes) {
+    return (ceil_div(vectors, kChunkWords) | 1) * kChunkWords * lanes + 512;
   }
 
   static int64_t tile_m(int64_t slab_rows, int lanes) {

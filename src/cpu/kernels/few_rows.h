@@ -36,13 +36,52 @@ BITROOF_INLINE void add_scaled(Sums<Floats, kN, kM>& sums, const float* factors,
   }
 }
 
+// A StripReader whose units are what the codec has staged, several at a time.
+template <int kN, class Codec>
+class StagingReader {
+ public:
+  static constexpr int64_t kUnits = 8;
+  using Source = StripReader<kN, kBlock, 0>;
+  struct Tails {
+    typename Source::Tails source;
+    alignas(64) std::array<std::array<std::array<uint16_t, kBlock>, kN>, kUnits> staged;
+  };
+
+  BITROOF_INLINE StagingReader(const Weight& w, const Batch& batch, int64_t first,
+                               int64_t unit_bytes, Tails& tails)
+      : source_(w, batch, first, unit_bytes, tails.source),
+        tails_(tails),
+        left_(ceil_div(w.k, kBlock)) {}
+
+  BITROOF_INLINE void begin_unit() {
+    if (unit_ < kUnits) return;
+    for (int64_t unit = 0; unit < kUnits && left_ > 0; ++unit, --left_) {
+      source_.begin_unit();
+      BITROOF_UNROLL
+      for (int n = 0; n < kN; ++n) Codec::stage(source_.unit(n), tails_.staged[unit][n].data());
+      source_.end_unit();
+    }
+    unit_ = 0;
+  }
+
+  BITROOF_INLINE const uint16_t* unit(int n) const { return tails_.staged[unit_][n].data(); }
+  BITROOF_INLINE void end_unit() { ++unit_; }
+
+ private:
+  Source source_;
+  Tails& tails_;
+  int64_t left_;
+  int64_t unit_ = kUnits;
+};
+
 // Rows [first, first + kN) of the batch, by kM rows of x.
 template <class Codec, int kM, int kN>
 BITROOF_INLINE void multiply_strip(const Call& call, const Batch& batch, const Codec& codec,
                                    int64_t first) {
   // Enough independent sums to hide the latency of a multiply-add.
   constexpr int kChains = kM == 1 ? 2 : 1;
-  using Reader = StripReader<kN, kBlock, Codec::kOverreach>;
+  using Reader = std::conditional_t<std::is_same_v<Codec, StagedE4m3>, StagingReader<kN, Codec>,
+                                    StripReader<kN, kBlock, Codec::kOverreach>>;
   const Weight& w = call.w;
   typename Reader::Tails tails;
   Reader reader(w, batch, first, codec.block_bytes(), tails);
@@ -151,13 +190,17 @@ inline float center_of_codes(const Problem& problem) {
   return centered ? static_cast<float>(1 << (w.bits - 1)) : 0.0F;
 }
 
-template <class Masked = MaskedNibbles>
+template <class Masked = MaskedNibbles, class Staged = StagedE4m3>
 const Variant& choose_variant(const Weight& w, CodecKind kind, float center) {
   if constexpr (!std::is_void_v<Masked>) {
     if (w.code_type == BITROOF_CODE_UNSIGNED && w.bits == 4 && center == 0) return kVariant<Masked>;
   }
   const Variant* variant = nullptr;
-  with_codec(kind, [&]<class Codec>(std::type_identity<Codec>) { variant = &kVariant<Codec>; });
+  with_codec(kind, [&]<class Codec>(std::type_identity<Codec>) {
+    constexpr bool kStaged =
+        !std::is_void_v<Staged> && std::is_same_v<Codec, ByteCodec<CodecKind::kE4m3>>;
+    variant = &kVariant<std::conditional_t<kStaged, Staged, Codec>>;
+  });
   return *variant;
 }
 

@@ -16,9 +16,12 @@ class Product {
   static_assert(Layout::kChunkWords * kPack <= Decoder::kMostCount);
 
   explicit Product(const Problem& problem)
-      : w_(problem.w), x_(problem.x), table_(problem.w, problem.x) {}
+      : w_(problem.w),
+        x_(problem.x),
+        table_(problem.w, problem.x),
+        panel_words_(Layout::spaced(round_up(w_.k, kBlock) / kPack, kLanes)) {}
 
-  int64_t panel_words() const { return Layout::panel_words(w_.k, kPack, kLanes); }
+  int64_t panel_words() const { return panel_words_; }
 
   bool pack(int64_t first, float* panel) const {
     constexpr int64_t kPiece = 256;
@@ -60,18 +63,19 @@ class Product {
     }
 
     template <int kPanels>
-    BITROOF_NOINLINE void multiply(const Part part, Lookahead& lookahead) const {
+    BITROOF_NOINLINE void multiply(const Part& part, Lookahead& lookahead) const {
       Lookahead ahead = lookahead;
       Registers<Floats, kPanels> tile{};
       multiply_words<kPack>(
           tile, &words_[part.row * kPitch], part.x + patch_.k / kPack * kLanes,
           product_.panel_words(), round_up(patch_.count, kBlock) / kPack, ahead,
           [](Floats w, Floats x, Floats sum) { return Operands::multiply_add(x, w, sum); });
+      const auto sums = sums_of<kPanels>(part);
       for_each_sum<kStripRows / kPanels, kPanels>([&](int n, int p) {
-        float* sum = part.sums + p * part.sums_pitch + n * kLanes;
+        float* sum = sums[p] + n * kLanes;
         store_f32(sum, load_f32(sum) + tile[n][p]);
       });
-      lookahead = ahead;
+      lookahead.next = ahead.next;
     }
 
    private:
@@ -93,6 +97,7 @@ class Product {
   const Weight& w_;
   const Matrix& x_;
   CodeTable table_;
+  int64_t panel_words_;
 };
 
 template <class Operands>

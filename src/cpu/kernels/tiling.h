@@ -12,7 +12,8 @@ namespace bitroof::cpu::BITROOF_ISA::tiling {
 using Layout = ManyRowsLayout;
 
 inline constexpr int kStripRows = kRegisters * 3 / 4;
-inline constexpr int64_t kPitch = Layout::kChunkWords + kLineFloats;
+// Rows a multiple of 4 KiB apart would share cache sets.
+inline constexpr int64_t kPitch = Layout::kChunkWords + kLanes;
 
 // out[j][i] = in[i][j], for a square of kLanes words.
 BITROOF_INLINE void transpose_square(const float* in, int64_t in_pitch, float* out,
@@ -31,7 +32,7 @@ struct Lookahead {
   static constexpr int kWords = 4;  // multiplied between two fetches
 
   const void* next = nullptr;
-  int64_t step = 0;  // bytes for each row of W in kWords, at most 4 · kWords
+  int64_t step = 0;  // in bytes
 };
 
 // Where one call of a product's multiply() works: kStripRows / kPanels rows of the strip from `row`
@@ -42,6 +43,13 @@ struct Part {
   float* sums;
   int64_t sums_pitch;
 };
+
+template <int kPanels>
+BITROOF_INLINE std::array<float*, kPanels> sums_of(const Part& part) {
+  std::array<float*, kPanels> sums;
+  for (int p = 0; p < kPanels; ++p) sums[p] = part.sums + p * part.sums_pitch;
+  return sums;
+}
 
 template <class Lanes, int kPanels>
 using Registers = std::array<std::array<Lanes, kPanels>, kStripRows / kPanels>;
@@ -62,7 +70,7 @@ BITROOF_INLINE void multiply_words(std::array<std::array<Lanes, kPanels>, kRows>
     for (int word = 0; word < Lookahead::kWords; ++word, ++weights, x += kLanes) {
       std::array<Floats, kPanels> column;
       BITROOF_UNROLL
-      for (size_t p = 0; p < kPanels; ++p) column[p] = load_f32(x + p * panel_words);
+      for (size_t p = 0; p < kPanels; ++p) column[p] = pinned(load_f32(x + p * panel_words));
       BITROOF_UNROLL
       for (size_t n = 0; n < kRows; ++n) {
         const Floats weight = splat(weights[n * kPitch]);

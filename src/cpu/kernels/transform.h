@@ -101,7 +101,18 @@ template <class Element>
 void gather_row(const Transform steps, const Matrix x, int64_t m, int64_t k, int64_t count,
                 Element* out) {
   const auto* row = reinterpret_cast<const Element*>(address_of(x, m, 0));
-  for (int64_t i = 0; i < count; ++i) {
+  int64_t i = 0;
+  if (steps.gather.data != nullptr && steps.gather.stride == 1 && x.col_stride == 1) {
+    constexpr int kStep = 8;
+    const auto* columns = static_cast<const uint32_t*>(steps.gather.data) + k;
+    uint32_t greatest = 0;
+    for (int64_t j = 0; j < count; ++j) greatest = std::max(greatest, columns[j]);
+    for (; greatest < x.cols && i + kStep <= count; i += kStep) {
+      BITROOF_UNROLL
+      for (int j = 0; j < kStep; ++j) out[i + j] = row[columns[i + j]];
+    }
+  }
+  for (; i < count; ++i) {
     out[i] = row[source_column(steps, k + i, x.cols) * x.col_stride];
   }
 }

@@ -156,16 +156,18 @@ BITROOF_INLINE Block widen_f16(__m256i first, __m256i second) {
            {_mm256_cvtph_ps(_mm256_extracti128_si256(second, 1))}}};
 }
 
-BITROOF_INLINE __m256i e4m3_as_f16(const uint8_t* codes) {
+// `fields` are signed codes times 128.
+BITROOF_INLINE __m256i e4m3_as_f16(__m256i fields) {
   // The shift leaves a copy of the sign in bit 14, the top of f16's exponent. Adding one to the
   // magnitude flips that copy only for NaN, which is just when the bit should be set.
-  const __m256i fields = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16_bytes(codes)), 7);
   const __m256i carried = _mm256_add_epi16(fields, _mm256_set1_epi16(0x80));
   return _mm256_xor_si256(fields, _mm256_and_si256(carried, _mm256_set1_epi16(0x4000)));
 }
 
 BITROOF_INLINE Block decode_e4m3(const uint8_t* codes) {
-  return widen_f16(e4m3_as_f16(codes), e4m3_as_f16(codes + 16));
+  return widen_f16(
+      e4m3_as_f16(_mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16_bytes(codes)), 7)),
+      e4m3_as_f16(_mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16_bytes(codes + 16)), 7)));
 }
 
 BITROOF_INLINE Block decode_e5m2(const uint8_t* codes) {
@@ -275,6 +277,29 @@ struct MaskedNibbles {
     const __m256i masks = _mm256_setr_epi32(0xF, 0xF, 0xF0, 0xF0, 0xF00, 0xF00, 0xF000, 0xF000);
     const __m256i words = _mm256_set1_epi64x(read_unaligned<int64_t>(codes));
     return {_mm256_cvtepi32_ps(_mm256_and_si256(words, masks))};
+  }
+};
+
+// E4M3 by way of f16 in L1. That spares four shuffles a block, which compete with the conversions.
+struct StagedE4m3 {
+  static constexpr Order kOrder{0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
+  static constexpr std::array<float, kLanes> kGains{256, 256, 256, 256, 256, 256, 256, 256};
+  static constexpr int64_t kOverreach = 0;
+
+  explicit StagedE4m3(const CodeTable& /*table*/) {}
+
+  static constexpr int64_t block_bytes() { return kBlock; }
+
+  static BITROOF_INLINE void stage(const uint8_t* codes, uint16_t* halves) {
+    const __m256i bytes = load_bytes(codes).raw;
+    auto* out = reinterpret_cast<__m256i*>(halves);
+    _mm256_storeu_si256(out, e4m3_as_f16(_mm256_maddubs_epi16(_mm256_set1_epi16(0x80), bytes)));
+    _mm256_storeu_si256(out + 1,
+                        e4m3_as_f16(_mm256_maddubs_epi16(_mm256_set1_epi16(INT16_MIN), bytes)));
+  }
+
+  static BITROOF_INLINE Block decode(const uint16_t* halves) {
+    return {load_f16(halves), load_f16(halves + 16), load_f16(halves + 8), load_f16(halves + 24)};
   }
 };
 

@@ -231,6 +231,7 @@ class SmallTable {
 };
 
 using MaskedNibbles = void;
+using StagedE4m3 = void;
 
 template <bool kLookUp>
 class WideCodes {

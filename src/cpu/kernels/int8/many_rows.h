@@ -108,7 +108,7 @@ class Product {
 
    private:
     template <int kPanels, bool kGrouped>
-    BITROOF_NOINLINE void multiply_runs(const Part part, Lookahead& lookahead) const {
+    BITROOF_NOINLINE void multiply_runs(const Part& part, Lookahead& lookahead) const {
       constexpr int kRows = kStripRows / kPanels;
       const BytePanels layout = product_.layout_;
       const int64_t first_run = patch_.k / kPack / layout.run_words;
@@ -119,6 +119,7 @@ class Product {
       const float* scales = affines_.scales(patch_.k) + part.row * pitch;
       const int64_t group_runs = product_.w_.scale.group_cols / kPack / layout.run_words;
       int64_t runs_left = kGrouped ? group_runs - first_run % group_runs : 0;
+      const auto sums = sums_of<kPanels>(part);
       Lookahead ahead = lookahead;
       do {
         const int64_t words = std::min(layout.run_words, end - weights);
@@ -140,7 +141,7 @@ class Product {
           const Floats shift = kGrouped ? splat(factors[HeldAffines::kToShifts]) : Floats{};
           BITROOF_UNROLL
           for (int p = 0; p < kPanels; ++p) {
-            float* sum = part.sums + p * part.sums_pitch + n * kLanes;
+            float* sum = sums[p] + n * kLanes;
             const Ints dots = Dot::end(tile[n][p], load_words(header(p)));
             if constexpr (kGrouped) {
               store_f32(sum,
@@ -157,7 +158,7 @@ class Product {
         weights += words;
         x += kHeader + words * kLanes;
       } while (weights != end);
-      lookahead = ahead;
+      lookahead.next = ahead.next;
     }
 
     const Product& product_;
