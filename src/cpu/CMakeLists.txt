@@ -1,6 +1,6 @@
 # Each file in isa/ names its own instruction set, and is empty on other processors.
 set(isa_sources
-  isa/portable.cpp isa/portable_dot.cpp
+  isa/portable.cpp
   isa/avx2.cpp isa/avx2_dot.cpp isa/avx_vnni_dot.cpp
   isa/avx512.cpp isa/avx512_bf16.cpp isa/avx512_vnni_dot.cpp
   isa/neon.cpp isa/neon_dot.cpp)

@@ -55,8 +55,6 @@ constexpr std::array kKernels{
     row<kPortableIsa, schedule_general, &Isa::general>("cpu_general_portable"),
     row<kPortableIsa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_portable"),
     row<kPortableIsa, schedule_many_rows, &Isa::many_rows>("cpu_many_rows_portable"),
-    row<kPortableDotIsa, schedule_int8_few_rows, &Isa::few_rows>("cpu_int8_few_rows_portable"),
-    row<kPortableDotIsa, schedule_int8_many_rows, &Isa::many_rows>("cpu_int8_many_rows_portable"),
 #if defined(BITROOF_X86)
     row<kAvx2Isa, schedule_general, &Isa::general>("cpu_general_avx2"),
     row<kAvx2Isa, schedule_few_rows, &Isa::few_rows>("cpu_few_rows_avx2"),

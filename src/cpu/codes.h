@@ -46,6 +46,9 @@ struct CodeTable {
   // For a product with x. Unsigned integers of up to 4 bits decode to code - center.
   explicit CodeTable(const Weight& w, const Matrix& x = {}, float center = 0);
 
+  // What the codec's values are still to be multiplied by.
+  float gain() const { return kind == CodecKind::kE4m3 ? 256 : 1; }
+
   CodecKind kind;
   float step;  // that every scale is to be multiplied by
   int bits;

@@ -71,6 +71,13 @@
 #define BITROOF_PIN(vector) static_cast<void>(vector)
 #endif
 
+// Has an object stand in memory here, so that what reads it next is a load and not a shuffle.
+#if defined(__GNUC__) || defined(__clang__)
+#define BITROOF_SPILL(object) __asm__("" : "+m"(object))
+#else
+#define BITROOF_SPILL(object) static_cast<void>(object)
+#endif
+
 namespace bitroof::cpu {
 
 // Four floats with arithmetic, which GCC and Clang map to whatever vectors the processor has.

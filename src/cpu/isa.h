@@ -23,7 +23,7 @@ struct Isa {
 };
 
 // Those with a dot product have only few_rows and many_rows, for int8 activations.
-extern const Isa kPortableIsa, kPortableDotIsa;
+extern const Isa kPortableIsa;
 #if defined(BITROOF_X86)
 extern const Isa kAvx2Isa, kAvx2DotIsa, kAvxVnniIsa;
 extern const Isa kAvx512Isa, kAvx512VnniIsa;

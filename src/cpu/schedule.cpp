@@ -42,7 +42,7 @@ FewRowsLayout few_rows_layout(const Weight& w, int64_t rows, int lanes, int64_t 
   layout.run_units = ceil_div(run_codes, unit_codes);
   layout.run_groups = is_grouped(w) ? ceil_div(unit_codes, run_codes) : 1;
   layout.runs = ceil_div(layout.units, layout.run_units);
-  layout.batch_rows = std::clamp(256 / groups / Layout::kTileN * Layout::kTileN, Layout::kTileN,
+  layout.batch_rows = std::clamp(2048 / groups / Layout::kTileN * Layout::kTileN, Layout::kTileN,
                                  Layout::kMostBatchRows);
   layout.row_floats = layout.units * unit_floats;
   layout.x_floats = rows * layout.row_floats;
@@ -126,7 +126,7 @@ int parts_for(const Weight& w, int wide_parts) { return has_narrow_levels(w) ? 1
 
 // Cycles for each row of x, and each vector's worth of floats.
 double dot_cycles(const Isa& isa, const Weight& w) {
-  return isa.features == 0 ? 2 : 0.14 * parts_for(w, 4 / isa.pack) + (isa.pack < 4 ? 0.01 : 0);
+  return 0.14 * parts_for(w, 4 / isa.pack) + (isa.pack < 4 ? 0.01 : 0);
 }
 
 std::optional<Schedule> with_codec(std::optional<Schedule> schedule, LevelCodec codec) {

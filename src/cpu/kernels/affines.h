@@ -64,6 +64,17 @@ inline BITROOF_NOINLINE void load_affines(const Weight& w, float step, const Gro
   for (int64_t i = 0; step != 1 && i < count; ++i) scales[i] *= step;
 }
 
+// For row n of W, if its scales are adjacent and its own. The row need not exist.
+inline BITROOF_NOINLINE void prefetch_affines(const Weight& w, int64_t n) {
+  for (const Grid* grid : {&w.scale, &w.shift}) {
+    const Matrix& values = grid->values;
+    if (values.data == nullptr || grid->group_rows != 1 || values.col_stride != 1 || n >= w.n)
+      continue;
+    const char* row = address_of(values, n, 0);
+    for (int64_t i = 0; i < values.cols * dtype_bytes(values.dtype); i += 64) prefetch(row, i);
+  }
+}
+
 // The affines of the rows of a patch, read ahead for the patches that follow it along K.
 class HeldAffines {
   // Groups of 16 for the largest patch: 24 rows of 1024 codes.

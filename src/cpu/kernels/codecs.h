@@ -38,6 +38,11 @@ struct ByteCodec : CodecDefaults {
 template <int kWidth, bool kExactInBf16 = false>
 struct TableCodec : CodecDefaults, SmallTable<kWidth, kExactInBf16> {
   static constexpr Order kOrder = SmallTable<kWidth, kExactInBf16>::kOrder;
+  static constexpr int64_t kOverreach = [] {
+    using Table = SmallTable<kWidth, kExactInBf16>;
+    if constexpr (requires { Table::kOverreach; }) return Table::kOverreach;
+    return int64_t{0};
+  }();
 
   explicit TableCodec(const CodeTable& table) : SmallTable<kWidth, kExactInBf16>(table) {}
 

@@ -34,7 +34,7 @@ class Decoder {
   // Each method writes whole blocks to each row of `out`, with finite padding. Rows are `pitch`
   // words apart.
 
-  // The values of the codes, unscaled, in slot order.
+  // The values of the codes in slot order, unscaled and still to be multiplied by table.gain().
   template <class Operands>
   void values(const Patch& patch, float* out, int64_t pitch) {
     decode<Operands>(patch, {}, out, pitch);
@@ -70,6 +70,8 @@ class Decoder {
     const int64_t group_cols = w_.scale.group_cols;
     for (int64_t row = 0; row < patch.rows; ++row, out += pitch) {
       reorder<Into::kColumns>(table_.kind, out, patch.count);
+      const float gain = table_.gain();
+      for (int64_t i = 0; gain != 1 && i < patch.count; ++i) out[i] *= gain;
       affines_.hold({patch.n + row, 1, patch.k, patch.count}, w_.k, 1);
       const float* factors = affines_.scales(patch.k);
       for (int64_t i = 0, group = patch.k / group_cols; i < patch.count; ++group, ++factors) {
@@ -130,10 +132,7 @@ class Decoder {
       if (runs.scales == nullptr) {
         for (; words < end; words += kBlockWords, codes += block_bytes) {
           prefetch(codes, ahead);
-          Block block = codec.decode(codes);
-          BITROOF_UNROLL
-          for (int v = 0; kHasGain && v < kBlockVectors; ++v) block[v] = block[v] * gain;
-          Operands::store(words, block);
+          Operands::store(words, codec.decode(codes));
         }
         continue;
       }

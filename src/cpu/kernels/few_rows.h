@@ -47,9 +47,9 @@ class StagingReader {
     alignas(64) std::array<std::array<std::array<uint16_t, kBlock>, kN>, kUnits> staged;
   };
 
-  BITROOF_INLINE StagingReader(const Weight& w, const Batch& batch, int64_t first,
-                               int64_t unit_bytes, Tails& tails)
-      : source_(w, batch, first, unit_bytes, tails.source),
+  BITROOF_INLINE StagingReader(const Weight& w, const Batch& batch, Strip strip, int64_t unit_bytes,
+                               Tails& tails)
+      : source_(w, batch, strip, unit_bytes, tails.source),
         tails_(tails),
         left_(ceil_div(w.k, kBlock)) {}
 
@@ -74,19 +74,21 @@ class StagingReader {
   int64_t unit_ = kUnits;
 };
 
-// Rows [first, first + kN) of the batch, by kM rows of x.
+// A strip of kN rows of W, by kM rows of x.
 template <class Codec, int kM, int kN>
 BITROOF_INLINE void multiply_strip(const Call& call, const Batch& batch, const Codec& codec,
-                                   int64_t first) {
+                                   Strip strip) {
   // Enough independent sums to hide the latency of a multiply-add.
   constexpr int kChains = kM == 1 ? 2 : 1;
   using Reader = std::conditional_t<std::is_same_v<Codec, StagedE4m3>, StagingReader<kN, Codec>,
                                     StripReader<kN, kBlock, Codec::kOverreach>>;
   const Weight& w = call.w;
   typename Reader::Tails tails;
-  Reader reader(w, batch, first, codec.block_bytes(), tails);
+  Reader reader(w, batch, strip, codec.block_bytes(), tails);
   const int64_t groups = w.scale.values.cols;
   const int64_t group_step = groups > 1 ? 1 : 0;
+  const int64_t first = first_slot(batch, strip);
+  const int64_t pitch = batch.depth * groups;
   const float* scales = batch.scales + first * groups;
   const float* shifts = batch.shifts + first * groups;
   const float* x = call.inputs(batch.m);
@@ -114,19 +116,19 @@ BITROOF_INLINE void multiply_strip(const Call& call, const Batch& batch, const C
       reader.end_unit();
       x += kM * kBlock;
     } while (x != run_end);
-    add_scaled<kN, kM>(totals, scales, groups, [&](int n, int m) {
+    add_scaled<kN, kM>(totals, scales, pitch, [&](int n, int m) {
       return kChains == 1 ? sums[0][n][m] : sums[0][n][m] + sums[kChains - 1][n][m];
     });
     scales += group_step;
     if (x_sums == nullptr) continue;
-    add_scaled<kN, kM>(totals, shifts, groups,
+    add_scaled<kN, kM>(totals, shifts, pitch,
                        [&](int /*n*/, int64_t m) { return load_f32(x_sums + m * kLanes); });
     shifts += group_step;
     x_sums += int64_t{kM} * kLanes;
   } while (x != x_end);
 
   for_each_sum<kN, kM>([&](int n, int m) {
-    batch.out[m * Layout::kMostBatchRows + first + n] =
+    batch.out[m * Layout::kMostBatchRows + first + n * batch.depth] =
         sum_lanes(totals[n][m] * load_f32(Codec::kGains.data()));
   });
 }
@@ -135,9 +137,8 @@ template <class Codec, int kM>
 void multiply_batch(const Call& call, const Batch& batch) {
   constexpr int kN = kM <= kRegisters / 8 ? 4 : 2;
   const Codec codec(call.table);
-  for (int64_t first = 0; first < batch.rows; first += kN) {
-    multiply_strip<Codec, kM, kN>(call, batch, codec, first);
-  }
+  for_each_strip<kN>(
+      batch, [&](Strip strip) { multiply_strip<Codec, kM, kN>(call, batch, codec, strip); });
 }
 
 // What the kernel needs of one codec.

@@ -87,7 +87,7 @@ class Product {
 
   void finish(const Tile& tile) const {
     if (!has_only_row_scales(w_)) return;
-    apply_row_affines(w_, table_.step, tile,
+    apply_row_affines(w_, table_.step * table_.gain(), tile,
                       [](Floats sum, Floats scale, Floats /*shift*/, const float* /*panel*/) {
                         return sum * scale;
                       });

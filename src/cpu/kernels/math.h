@@ -71,10 +71,19 @@ inline double sum_of_squares(const float* values, int64_t count) {
 }
 
 inline float inner_product(const float* a, const float* b, int64_t count) {
-  Floats lanes{};
+  Block lanes{};
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) lanes = mul_add(load_f32(a + i), load_f32(b + i), lanes);
-  float sum = sum_lanes(lanes);
+  for (; i + kBlock <= count; i += kBlock) {
+    BITROOF_UNROLL
+    for (int64_t v = 0; v < kBlockVectors; ++v) {
+      lanes[v] = mul_add(load_f32(a + i + v * kLanes), load_f32(b + i + v * kLanes), lanes[v]);
+    }
+  }
+  for (; i + kLanes <= count; i += kLanes)
+    lanes[0] = mul_add(load_f32(a + i), load_f32(b + i), lanes[0]);
+  BITROOF_UNROLL
+  for (int v = 1; v < kBlockVectors; ++v) lanes[0] = lanes[0] + lanes[v];
+  float sum = sum_lanes(lanes[0]);
   for (; i < count; ++i) sum += a[i] * b[i];
   return sum;
 }

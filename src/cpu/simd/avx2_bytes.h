@@ -1,4 +1,4 @@
-// The lookups and unpacking of simd/portable_dot.h, which AVX2 and AVX-VNNI share.
+// The lookups and unpacking of simd/dot_defaults.h, which AVX2 and AVX-VNNI share.
 #pragma once
 
 #include "cpu/simd/avx2.h"

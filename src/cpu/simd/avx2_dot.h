@@ -1,4 +1,4 @@
-// The dot products of simd/portable_dot.h in AVX2, whose product of bytes saturates at 16 bits.
+// The dot products of simd/dot_defaults.h in AVX2, whose product of bytes saturates at 16 bits.
 #pragma once
 
 #include "cpu/simd/avx2_bytes.h"

@@ -129,9 +129,12 @@ BITROOF_INLINE Block decode_bytes(const uint8_t* codes) {
   return {widen_bytes<kSigned>(codes), widen_bytes<kSigned>(codes + 16)};
 }
 
+// A conversion from memory needs none of the shuffles that one from a register does.
 BITROOF_INLINE Block widen_f16(__m512i halves) {
-  return {{{_mm512_cvtph_ps(_mm512_castsi512_si256(halves))},
-           {_mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1))}}};
+  alignas(64) std::array<uint16_t, kBlock> stored;
+  _mm512_store_si512(stored.data(), halves);
+  BITROOF_SPILL(stored);
+  return {load_f16(stored.data()), load_f16(&stored[kLanes])};
 }
 
 // As e4m3_as_f16() in simd/avx2.h.
@@ -147,19 +150,21 @@ BITROOF_INLINE Block decode_e5m2(const uint8_t* codes) {
   return widen_f16(_mm512_slli_epi16(_mm512_cvtepu8_epi16(load_32_bytes(codes)), 8));
 }
 
-// Brings 16 codes, which start at byte `first` of each 128 bits, to the low bits of the lanes.
+// Brings 16 codes, which each 128 bits start with, to the low bits of the lanes. The 16 after them,
+// if they are there too, go to bit 16.
 class Spreader {
  public:
-  Spreader(int bits, int first) {
+  explicit Spreader(int bits) {
     const __m512i lane = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
     const __m512i bit = _mm512_mullo_epi32(lane, _mm512_set1_epi32(bits));
-    bytes_ =
-        _mm512_add_epi32(_mm512_mullo_epi32(_mm512_srli_epi32(bit, 3), _mm512_set1_epi32(0x0101)),
-                         _mm512_set1_epi32(0x0100 + first * 0x0101));
+    bytes_ = _mm512_add_epi32(
+        _mm512_mullo_epi32(_mm512_srli_epi32(bit, 3), _mm512_set1_epi32(0x01010101)),
+        _mm512_set1_epi32(0x01000100 + 2 * bits * 0x01010000));
     skip_ = _mm512_and_si512(bit, _mm512_set1_epi32(7));
   }
 
-  BITROOF_INLINE __m512i spread(__m512i repeated) const {
+  BITROOF_INLINE __m512i spread(const uint8_t* codes) const {
+    const __m512i repeated = _mm512_broadcast_i32x4(load_16_bytes(codes));
     return _mm512_srlv_epi32(_mm512_shuffle_epi8(repeated, bytes_), skip_);
   }
 
@@ -172,6 +177,7 @@ class SmallTable {
  public:
   static constexpr Order kOrder =
       kBits == 4 ? Order{0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15} : kNaturalOrder;
+  static constexpr int64_t kOverreach = kBits == 3 ? 4 : 0;
 
   explicit SmallTable(const CodeTable& table) : values_(_mm512_loadu_ps(table.values.data())) {}
 
@@ -188,8 +194,7 @@ class SmallTable {
           _mm512_set1_epi64(read_unaligned<int64_t>(codes + ptrdiff_t{8} * kHalf)),
           _mm512_setr_epi32(0, 0, 4, 4, 8, 8, 12, 12, 16, 16, 20, 20, 24, 24, 28, 28));
     } else if constexpr (kBits == 3) {
-      return spreaders_[kHalf].spread(
-          _mm512_set1_epi64(read_unaligned<int64_t>(codes + ptrdiff_t{4} * kHalf)));
+      return _mm512_srli_epi32(spreader_.spread(codes), 16 * kHalf);
     } else if constexpr (kBits == 2) {
       return _mm512_srlv_epi32(
           _mm512_set1_epi32(read_unaligned<int32_t>(codes + ptrdiff_t{4} * kHalf)),
@@ -202,7 +207,7 @@ class SmallTable {
   }
 
   __m512 values_;
-  std::array<Spreader, 2> spreaders_{Spreader(3, 0), Spreader(3, 2)};
+  Spreader spreader_{kBits};
 };
 
 using MaskedNibbles = void;
@@ -214,7 +219,7 @@ class WideCodes {
   explicit WideCodes(const CodeTable& table)
       : values_(table.values.data()),
         bits_(table.bits),
-        spreader_(table.bits, 0),
+        spreader_(table.bits),
         mask_(_mm512_set1_epi32((1 << table.bits) - 1)),
         sign_(_mm512_set1_epi32(table.sign_bit)) {}
 
@@ -224,8 +229,7 @@ class WideCodes {
 
  private:
   BITROOF_INLINE Floats vector(const uint8_t* codes) const {
-    const __m512i code =
-        _mm512_and_si512(spreader_.spread(_mm512_broadcast_i32x4(load_16_bytes(codes))), mask_);
+    const __m512i code = _mm512_and_si512(spreader_.spread(codes), mask_);
     if constexpr (kLookUp) return {_mm512_i32gather_ps(code, values_, sizeof(float))};
     return {_mm512_cvtepi32_ps(_mm512_sub_epi32(_mm512_xor_si512(code, sign_), sign_))};
   }

@@ -1,4 +1,4 @@
-// The operations of simd/portable_dot.h in AVX-512 with VNNI and VBMI.
+// The operations of simd/dot_defaults.h in AVX-512 with VNNI and VBMI.
 #pragma once
 
 #include "cpu/simd/avx512.h"

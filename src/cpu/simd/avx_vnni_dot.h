@@ -1,4 +1,4 @@
-// The dot product of simd/portable_dot.h in AVX-VNNI.
+// The dot product of simd/dot_defaults.h in AVX-VNNI.
 #pragma once
 
 #include "cpu/simd/avx2_bytes.h"

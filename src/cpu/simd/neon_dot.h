@@ -1,4 +1,4 @@
-// The operations of simd/portable_dot.h in NEON with the dot product extension.
+// The operations of simd/dot_defaults.h in NEON with the dot product extension.
 #pragma once
 
 #include "cpu/simd/neon.h"

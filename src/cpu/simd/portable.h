@@ -184,7 +184,7 @@ BITROOF_INLINE Block decode_e5m2(const uint8_t* codes) {
   return from_slots([codes, &values](int i) { return values[codes[i]]; });
 }
 
-// Looks up a block of codes of 1 to 4 bits, and reads only its bytes.
+// Looks up a block of codes of 1 to 4 bits, and reads only its bytes, unless it has a kOverreach.
 template <int kBits, bool kExactInBf16>
 class SmallTable {
  public:

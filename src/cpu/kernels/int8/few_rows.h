@@ -92,14 +92,16 @@ BITROOF_INLINE void add_unit(const std::array<Ints, kVectors>& levels, const flo
 
 template <class Codec, class Dot, int kM, int kN>
 BITROOF_INLINE void multiply_strip(const Call& call, const Batch& batch, const Codec& codec,
-                                   int64_t first) {
+                                   Strip strip) {
   constexpr int64_t kUnitFloats = kM * Codec::kVectors * Dot::kParts * kLanes;
   using Reader = StripReader<kN, Codec::kCodes, Codec::kOverreach>;
   typename Reader::Tails tails;
-  Reader reader(call.w, batch, first, codec.unit_bytes(), tails);
+  Reader reader(call.w, batch, strip, codec.unit_bytes(), tails);
   const int64_t groups = call.w.scale.values.cols;
   const int64_t run_groups = call.layout.run_groups;
   const int64_t run_floats = call.layout.run_units * kUnitFloats;
+  const int64_t first = first_slot(batch, strip);
+  const int64_t pitch = batch.depth * groups;
   const float* scales = batch.scales + first * groups;
   const float* starts = call.starts(batch.m);
   const float* x = call.inputs(batch.m);
@@ -120,35 +122,36 @@ BITROOF_INLINE void multiply_strip(const Call& call, const Batch& batch, const C
     } while (x != run_end);
     if (groups == 1) [[unlikely]] {
       for_each_sum<kN, kM>([&](int n, int m) {
-        out[m * Layout::kMostBatchRows + n] = static_cast<float>(sum_lanes(sums[n][m])) * scales[n];
+        out[m * Layout::kMostBatchRows + n * batch.depth] =
+            static_cast<float>(sum_lanes(sums[n][m])) * scales[n * pitch];
       });
       return;
     }
     const Ints lane_groups = load_bytes(call.lane_groups[x == x_end ? 1 : 0].data());
     for_each_sum<kN, kM>([&](int n, int m) {
-      const Floats scale = permute(load_f32(scales + n * groups), lane_groups);
+      const Floats scale = permute(load_f32(scales + n * pitch), lane_groups);
       totals[n][m] = mul_add(to_floats(sums[n][m]), scale, totals[n][m]);
     });
     scales += run_groups;
     starts += kM * kLanes;
   } while (x != x_end);
-  for_each_sum<kN, kM>(
-      [&](int n, int m) { out[m * Layout::kMostBatchRows + n] = sum_lanes(totals[n][m]); });
+  for_each_sum<kN, kM>([&](int n, int m) {
+    out[m * Layout::kMostBatchRows + n * batch.depth] = sum_lanes(totals[n][m]);
+  });
 }
 
 template <class Codec, class Dot, int kM>
 void multiply_batch(const Call& call, const Batch& batch) {
   constexpr int kN = kM <= kRegisters / 8 ? 4 : 2;
   const Codec codec(call.table);
-  for (int64_t first = 0; first < batch.rows; first += kN) {
-    multiply_strip<Codec, Dot, kM, kN>(call, batch, codec, first);
-  }
+  for_each_strip<kN>(
+      batch, [&](Strip strip) { multiply_strip<Codec, Dot, kM, kN>(call, batch, codec, strip); });
 }
 
 inline void add_shifts(const Call& call, const Batch& batch) {
   const int64_t groups = call.w.scale.values.cols;
   for (int64_t m = 0; m < batch.x_rows; ++m) {
-    for (int64_t n = 0; n < batch.rows; ++n) {
+    for (int64_t n = 0; n < kStreams * batch.depth; ++n) {
       batch.out[m * Layout::kMostBatchRows + n] +=
           inner_product(batch.shifts + n * groups, call.group_sums(batch.m + m), groups);
     }
