@@ -4,7 +4,8 @@ set(cuda_options --compress-mode=size --diag-suppress=128,177)
 
 target_sources(bitroof_core PRIVATE
   backend.cpp device.cpp launch.cpp
-  add_parts.cu align.cu dequantize.cu general.cu sum_rows.cu transform.cu
+  add_parts.cu align.cu dequantize.cu general.cu sum_rows.cu widened.cu
+  prepare/general.cu prepare/plain.cu prepare/gather.cu prepare/schedule.cpp
   gemv/schedule.cpp gemv/kernel.cu
   few_rows/schedule.cpp few_rows/bf16.cu few_rows/f16.cu)
 target_compile_definitions(bitroof_core PRIVATE BITROOF_WITH_CUDA)
@@ -12,11 +13,11 @@ target_compile_options(bitroof_core PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_o
 target_link_libraries(bitroof_core PUBLIC CUDA::cudart_static)
 
 if(BITROOF_CUDA_ARCHITECTURES MATCHES "90a")
-  add_library(bitroof_wgmma STATIC wgmma/bf16.cu wgmma/f16.cu)
+  add_library(bitroof_wgmma STATIC wgmma/bf16.cu wgmma/f16.cu wgmma/bytes.cu)
   set_target_properties(bitroof_wgmma PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_include_directories(bitroof_wgmma PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_compile_options(bitroof_wgmma PRIVATE ${cuda_options})
-  target_sources(bitroof_core PRIVATE wgmma/schedule.cpp wgmma/tensor_map.cpp)
+  target_sources(bitroof_core PRIVATE wgmma/layout.cpp wgmma/run.cpp wgmma/schedule.cpp wgmma/tensor_map.cpp)
   target_compile_definitions(bitroof_core PRIVATE BITROOF_WITH_WGMMA)
   target_link_libraries(bitroof_core PUBLIC bitroof_wgmma)
 endif()

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/pairs.cuh"
-#include "format/weight.h"
+#include "format/activations.h"
 
 namespace bitroof::cuda {
 
@@ -12,10 +12,12 @@ struct Run {
   float values[kRunLength];
 };
 
-// code_value for every code. The whole block calls it.
-BITROOF_DEVICE void fill_code_values(const Weight& w, float* code_values) {
+// code_value for every code, or for a product with x, code_level times `factor`. The whole block
+// calls it.
+BITROOF_DEVICE void fill_code_values(const Weight& w, float* code_values, const Matrix& x = {},
+                                     float step = 1, float factor = 1) {
   for (int code = threadIdx.x; code < 1 << w.bits; code += blockDim.x) {
-    code_values[code] = code_value(w, code);
+    code_values[code] = code_level(w, x, code, step) * factor;
   }
   __syncthreads();
 }
@@ -137,7 +139,7 @@ class RowReader {
   Affine affine_;
 };
 
-// Eight values of a row of any matrix, with zeros past its end.
+// Eight values of a row of any matrix of floats, with zeros past its end.
 BITROOF_DEVICE Run load_run(const Matrix& matrix, int64_t row, int col) {
   Run run;
   const char* start = address_of(matrix, row, col);
@@ -162,6 +164,20 @@ BITROOF_DEVICE Run load_run(const Matrix& matrix, int64_t row, int col) {
       run.values[i] = matrix.dtype == BITROOF_BF16 ? bf16_to_float(bits) : f16_to_float(bits);
     }
   }
+  return run;
+}
+
+// The same for quantized x.
+BITROOF_DEVICE Run load_code_run(const Matrix& x, int64_t row, int col) {
+  const uint8_t* start = static_cast<const uint8_t*>(x.data) + offset_of(x, row, col);
+  uint8_t codes[kRunLength];
+#pragma unroll
+  for (int i = 0; i < kRunLength; ++i) codes[i] = col + i < x.cols ? start[i * x.col_stride] : 0;
+  Run run;
+#pragma unroll
+  for (int i = 0; i < kRunLength; ++i)
+    run.values[i] =
+        x.dtype == BITROOF_I8 ? to_float(BITROOF_I8, codes[i]) : e4m3_to_float(codes[i]);
   return run;
 }
 

@@ -8,8 +8,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cuda/instances.h"
-#include "format/kernel.h"
+#include "cuda/byte_codes.h"
 
 namespace bitroof::cuda {
 
@@ -19,13 +18,23 @@ inline constexpr int kReservedSharedBytes = 1024;
 // All that a tuned kernel's schedule depends on, besides the device.
 struct Shape {
   int64_t m = 0, n = 0, k = 0;
-  int line = 0;  // of kInstances
+  int line = 0;  // of kInstances or, for quantized x, of ByteCodes
   int bits = 0;
   double bytes_per_weight = 0;  // with its factors
-  bool stores_pairs = false;    // y has x's dtype, and neighbours along N can be stored together
+  // y has 16 bits, and the dtype of x unless that is quantized. Neighbours along N can be stored
+  // two, or eight, at a time.
+  bool stores_pairs = false;
+  bool stores_eights = false;
   bool has_scratch = false;
+  bool quantized = false;
+  bool has_row_sums = false;
 
   [[nodiscard]] const Instance& instance() const { return kInstances[static_cast<size_t>(line)]; }
+  [[nodiscard]] ByteCodes byte_codes() const { return static_cast<ByteCodes>(line); }
+  [[nodiscard]] CodeTraits traits() const {
+    return quantized ? traits_of(byte_codes()) : traits_of(instance().codes);
+  }
+  [[nodiscard]] int x_bytes() const { return quantized ? 1 : 2; }
   [[nodiscard]] double weights() const { return static_cast<double>(n) * static_cast<double>(k); }
   bool operator==(const Shape&) const = default;
 };
@@ -34,14 +43,20 @@ inline Shape shape_of(const Problem& p, int line) {
   const Weight& w = p.w;
   const int factor_bytes =
       dtype_bytes(w.scale.values.dtype) + (has_shift(w) ? dtype_bytes(w.shift.values.dtype) : 0);
-  return Shape{
-      p.x.rows,
-      w.n,
-      w.k,
-      line,
-      w.bits,
-      w.bits / 8.0 + factor_bytes / static_cast<double>(w.scale.group_rows * w.scale.group_cols),
-      p.y.dtype == p.x.dtype && w.n % 2 == 0 && has_aligned_rows(p.y, 4)};
+  const bool quantized = is_quantized(p.x);
+  const bool stores_halves = quantized ? p.y.dtype != BITROOF_F32 : p.y.dtype == p.x.dtype;
+  return Shape{.m = p.x.rows,
+               .n = w.n,
+               .k = w.k,
+               .line = line,
+               .bits = w.bits,
+               .bytes_per_weight =
+                   w.bits / 8.0 +
+                   factor_bytes / static_cast<double>(w.scale.group_rows * w.scale.group_cols),
+               .stores_pairs = stores_halves && w.n % 2 == 0 && has_aligned_rows(p.y, 4),
+               .stores_eights = stores_halves && w.n % 8 == 0 && has_aligned_rows(p.y, 16),
+               .quantized = quantized,
+               .has_row_sums = quantized && needs_row_sums(w)};
 }
 
 // Nothing, if the tuned kernels cannot read the operands in place.
@@ -50,14 +65,16 @@ inline std::optional<Shape> shape_of(const Problem& p) {
   return line ? std::optional(shape_of(p, *line)) : std::nullopt;
 }
 
-// Tables are filled anew by each block.
-inline double table_kib(const Shape& shape) {
-  return traits_of(shape.instance().codes).table_bytes / 1024.0;
+// The same for quantized x.
+inline std::optional<Shape> quantized_shape_of(const Problem& p) {
+  const auto codes = find_byte_codes(p.w, p.x);
+  return codes ? std::optional(shape_of(p, static_cast<int>(*codes))) : std::nullopt;
 }
 
-inline double decode_cost(const Shape& shape) {
-  return traits_of(shape.instance().codes).decode_cost;
-}
+// Tables are filled anew by each block.
+inline double table_kib(const Shape& shape) { return shape.traits().table_bytes / 1024.0; }
+
+inline double decode_cost(const Shape& shape) { return shape.traits().decode_cost; }
 
 // Limits of like size overlap imperfectly, so together they cost more than the largest.
 inline double soft_max(std::initializer_list<double> limits) {
@@ -68,7 +85,7 @@ inline double soft_max(std::initializer_list<double> limits) {
 
 inline double memory_us(const Shape& shape, const Device& device) {
   return (shape.weights() * shape.bytes_per_weight +
-          2 * static_cast<double>(shape.m * (shape.n + shape.k))) /
+          static_cast<double>(shape.m * (2 * shape.n + shape.x_bytes() * shape.k))) /
          device.bytes_per_us;
 }
 

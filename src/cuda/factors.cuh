@@ -92,15 +92,23 @@ class PendingAffines {
     return layout.group_cols.divide(min(k, static_cast<int>(w.k) - 1));
   }
 
-  BITROOF_DEVICE void request(const Weight& w, const FactorLayout& layout, uint32_t group) {
+  BITROOF_DEVICE void request_scales(const Weight& w, const FactorLayout& layout, uint32_t group) {
     scales_.request(w.scale, layout.scale, grid_rows_, group);
+  }
+
+  BITROOF_DEVICE void get_scales(const Weight& w, float (&scales)[kRows]) const {
+    scales_.get(w.scale.values.dtype, scales);
+  }
+
+  BITROOF_DEVICE void request(const Weight& w, const FactorLayout& layout, uint32_t group) {
+    request_scales(w, layout, group);
     if (has_shift(w)) shifts_.request(w.shift, layout.shift, grid_rows_, group);
   }
 
   BITROOF_DEVICE void get(const Weight& w, Affine (&affines)[kRows]) const {
     float scales[kRows];
     float shifts[kRows] = {};
-    scales_.get(w.scale.values.dtype, scales);
+    get_scales(w, scales);
     if (has_shift(w)) shifts_.get(w.shift.values.dtype, shifts);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) affines[i] = make_affine(w, scales[i], shifts[i]);

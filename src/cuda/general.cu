@@ -7,6 +7,7 @@
 
 #include "cuda/any_weight.cuh"
 #include "cuda/decoders/code_unit.cuh"
+#include "cuda/decoders/to_bytes.cuh"
 #include "cuda/kernels.h"
 #include "cuda/tiles.cuh"
 
@@ -61,34 +62,37 @@ struct TensorCoreProduct {
   }
 };
 
-// For f32 inputs, which tensor cores would round, and for bf16 before sm_80.
-template <int kRowsPerQuad, int kColumns, int kWarpCount>
+// For f32 inputs, which tensor cores would round, and for bf16 before sm_80. For quantized inputs
+// Sum is double, which keeps sums of integers exact.
+template <int kRowsPerQuad, int kColumns, int kWarpCount, class Sum = float>
 struct FloatProduct {
   static constexpr int kRows = kRowsPerQuad;
   static constexpr int kTileM = kColumns;
   static constexpr int kWarps = kWarpCount;
-  using Operand = float;
-  float sums[kRows][kTileM] = {};
+  using Operand = Sum;
+  Sum sums[kRows][kTileM] = {};
 
   BITROOF_DEVICE void add(const Run (&weights)[kRows], const Matrix& x, int64_t first_m, int k) {
 #pragma unroll
     for (int m = 0; m < kTileM; ++m) {
       if (first_m + m >= x.rows) break;
-      const Run inputs = load_run(x, first_m + m, k);
+      const Run inputs = std::is_same_v<Sum, float> ? load_run(x, first_m + m, k)
+                                                    : load_code_run(x, first_m + m, k);
 #pragma unroll
-      for (int i = 0; i < kRunLength; ++i) {
+      for (int row = 0; row < kRows; ++row) {
+        float sum = 0;
 #pragma unroll
-        for (int row = 0; row < kRows; ++row)
-          sums[row][m] += weights[row].values[i] * inputs.values[i];
+        for (int i = 0; i < kRunLength; ++i) sum += weights[row].values[i] * inputs.values[i];
+        sums[row][m] += sum;
       }
     }
   }
 
-  BITROOF_DEVICE float sum(int row, int tile, int half) const {
-    float own = 0;
+  BITROOF_DEVICE Sum sum(int row, int tile, int half) const {
+    Sum own = 0;
 #pragma unroll
     for (int lane = 0; lane < 4; ++lane) {
-      float total = sums[row][8 * tile + 2 * lane + half];
+      Sum total = sums[row][8 * tile + 2 * lane + half];
       total += __shfl_xor_sync(kAllLanes, total, 1);
       total += __shfl_xor_sync(kAllLanes, total, 2);
       if (lane == lane_in_quad()) own = total;
@@ -104,7 +108,7 @@ BITROOF_DEVICE bool scales_after_sum(const Weight& w) { return !is_grouped(w) &&
 // kLanes lanes to each row.
 template <class T, int kLanes>
 BITROOF_DEVICE float find_row_unit(const Weight& w, int n) {
-  if constexpr (std::is_same_v<T, float>) {
+  if constexpr (std::is_floating_point_v<T>) {
     return 1.0F;
   } else {
     if (scales_after_sum(w)) return code_unit<T>(w);
@@ -120,14 +124,15 @@ BITROOF_DEVICE float find_row_unit(const Weight& w, int n) {
 }
 
 template <class Product>
-BITROOF_DEVICE void multiply_tile(const Problem& p, const float* code_values, int64_t first_m,
-                                  int first_n) {
+BITROOF_DEVICE void multiply_tile(const Problem& p, const float* code_values, float step,
+                                  int64_t first_m, int first_n) {
   constexpr int kTileN = 8 * Product::kRows;
   constexpr int kThreads = Product::kWarps * kWarpSize;
   constexpr int kRuns = Product::kRows == 2 ? 4 : 2;  // in flight, for each row
   constexpr int kTurn = kRuns * kWarpStep;
   __shared__ float row_units[kTileN];
-  __shared__ float partial_sums[Product::kWarps][Product::kTileM][kTileN + 4];
+  using Sum = decltype(Product{}.sum(0, 0, 0));
+  __shared__ Sum partial_sums[Product::kWarps][Product::kTileM][kTileN + 4];
   const Weight& w = p.w;
   const int warp = static_cast<int>(threadIdx.x) / kWarpSize;
   constexpr int kRowLanes = kThreads / kTileN;
@@ -174,13 +179,14 @@ BITROOF_DEVICE void multiply_tile(const Problem& p, const float* code_values, in
   const int row = static_cast<int>(threadIdx.x) % kTileN;
   const int n = first_n + row;
   if (n < w.n) {
-    const float scale = scales_after_sum(w) ? load_affine(w, n, 0).scale : 1.0F;
+    const float scale = scales_after_sum(w) ? load_affine(w, n, 0).scale * step : 1.0F;
     const float bias = p.bias.data != nullptr ? load(p.bias, n) : 0.0F;
     for (int m = threadIdx.x / kTileN; m < Product::kTileM && first_m + m < p.x.rows;
          m += kThreads / kTileN) {
-      float sum = 0;
+      Sum sum = 0;
       for (const auto& part : partial_sums) sum += part[m][row];
-      store(p.y, first_m + m, n, sum * row_units[row] * scale + bias);
+      const float x_scale = is_quantized(p.x) ? load(p.x_scale, first_m + m) : 1.0F;
+      store(p.y, first_m + m, n, static_cast<float>(sum * row_units[row] * scale * x_scale) + bias);
     }
   }
   __syncthreads();
@@ -192,12 +198,13 @@ __global__ void __launch_bounds__(Product::kWarps* kWarpSize, 2)
   constexpr int kTileN = 8 * Product::kRows;
   __shared__ float code_values[256];
   ptx::wait_for_previous_kernel();
-  fill_code_values(p.w, code_values);
+  const float step = warp_level_step(p);
+  fill_code_values(p.w, code_values, p.x, step, scales_after_sum(p.w) ? 1 : step);
   const int64_t m_tiles = ceil_div<int64_t>(p.x.rows, Product::kTileM);
   const int64_t n_tiles = ceil_div<int64_t>(p.w.n, kTileN);
   for (int64_t tile = blockIdx.x; tile < m_tiles * n_tiles; tile += gridDim.x) {
     const auto position = tile_position<int64_t>(tile, m_tiles, n_tiles, 8);
-    multiply_tile<Product>(p, code_values, position.m * Product::kTileM,
+    multiply_tile<Product>(p, code_values, step, position.m * Product::kTileM,
                            static_cast<int>(position.n) * kTileN);
   }
 }
@@ -231,7 +238,8 @@ std::optional<Schedule> schedule_general(const Problem& p, const Device& device,
   const bool is_short = schedule.tile_m == kShortTile;
   const int64_t tiles =
       ceil_div(p.x.rows, schedule.tile_m) * ceil_div<int64_t>(p.w.n, is_short ? 16 : 32);
-  const double tile_cycles = static_cast<double>(p.w.k) * (is_short ? 10 : 45);
+  const double tile_cycles =
+      static_cast<double>(p.w.k) * (is_short ? 10 : 45) * (is_quantized(p.x) ? 16 : 1);
   schedule.cost_us = 6 + static_cast<double>(ceil_div<int64_t>(tiles, 2 * device.processors)) *
                              tile_cycles / device.cycles_per_us;
   return schedule;
@@ -239,6 +247,7 @@ std::optional<Schedule> schedule_general(const Problem& p, const Device& device,
 
 Status run_general(const Problem& p, const Schedule& schedule, const Device& device,
                    const Context& context) {
+  if (is_quantized(p.x)) return run<FloatProduct<2, 8, 8, double>>(p, device, context);
   if (has_tensor_cores(device, p.x.dtype)) {
     return p.x.dtype == BITROOF_F16 ? run_on_tensor_cores<F16>(p, schedule, device, context)
                                     : run_on_tensor_cores<Bf16>(p, schedule, device, context);

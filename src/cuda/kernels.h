@@ -24,6 +24,11 @@ Status run_few_rows(const Problem&, const Schedule&, const Device&, const Contex
 std::optional<Schedule> schedule_wgmma(const Problem&, const Device&, int64_t scratch_limit);
 Status run_wgmma(const Problem&, const Schedule&, const Device&, const Context&);
 
+std::optional<Schedule> schedule_wgmma_8bit(const Problem&, const Device&, int64_t scratch_limit);
+
+std::optional<Schedule> schedule_widened(const Problem&, const Device&, int64_t scratch_limit);
+Status run_widened(const Problem&, const Schedule&, const Device&, const Context&);
+
 // y = bias + the sum of `count` contiguous M × N matrices, of under 2^31 elements in all.
 Status add_parts(const Problem&, const float* parts, int count, const Device&, const Context&);
 

@@ -11,10 +11,12 @@ namespace {
 Status raise_shared_limit(Entry& entry, const Device& device, int ordinal) {
   const uint64_t bit = uint64_t{1} << ordinal;
   if ((entry.prepared_devices.load(std::memory_order_acquire) & bit) != 0) return BITROOF_OK;
-  BITROOF_TRY(
-      check(cudaFuncSetAttribute(entry.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 device.block_shared_bytes),
-            "loading a kernel"));
+  cudaFuncAttributes attributes{};
+  BITROOF_TRY(check(cudaFuncGetAttributes(&attributes, entry.function), "loading a kernel"));
+  BITROOF_TRY(check(cudaFuncSetAttribute(
+                        entry.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                        device.block_shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
+                    "loading a kernel"));
   entry.prepared_devices.fetch_or(bit, std::memory_order_release);
   return BITROOF_OK;
 }

@@ -79,6 +79,23 @@ BITROOF_DEVICE uint32_t e4m3_pair_to_f16(uint16_t codes) {
   return result;
 }
 
+// Needs kConvertsFp8. The result is in the low half.
+BITROOF_DEVICE uint32_t floats_to_e4m3_pair(float low, float high) {
+  uint16_t codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+  return codes;
+}
+
+// The greater magnitude, or NaN if either is. `greatest` is not negative.
+BITROOF_DEVICE float max_magnitude(float greatest, float value) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(greatest) : "f"(fabsf(value)));
+  return greatest;
+#else
+  return __uint_as_float(max(__float_as_uint(greatest), __float_as_uint(value) & 0x7FFFFFFF));
+#endif
+}
+
 // ---- Global memory
 
 // Loads 1, 2 or 4 words if `exists`. Otherwise they are zeros if kZeros, and else left undefined.

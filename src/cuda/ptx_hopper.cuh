@@ -11,6 +11,11 @@ BITROOF_DEVICE void barrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// The barrier may be another block's, as in_block names it.
+BITROOF_DEVICE void barrier_arrive_in_cluster(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 // True in one lane of a converged warp. The compiler then issues copies without a loop over lanes.
 BITROOF_DEVICE bool elect_one_lane() {
   uint32_t elected;
@@ -41,6 +46,46 @@ BITROOF_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int col, int r
     BITROOF_COPY("", "", "");
   }
 #undef BITROOF_COPY
+}
+
+// The same, to the same places in both blocks of a cluster of two.
+BITROOF_DEVICE void copy_box_to_pair(uint32_t to, const CUtensorMap& map, int col, int row,
+                                     uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(col), "r"(row), "r"(barrier), "h"(uint16_t{3})
+      : "memory");
+}
+
+// Lets the copy engine see this thread's writes to shared memory.
+BITROOF_DEVICE void publish_to_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// If `issues`, stores as much of the box as lies inside the tensor. A branch round it would cost
+// the kernel its uniform registers.
+BITROOF_DEVICE void store_box(bool issues, uint32_t from, const CUtensorMap& map, int col,
+                              int row) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %4, 0;\n"
+      "@p cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0]; }" ::"r"(
+          from),
+      "l"(&map), "r"(col), "r"(row), "r"(static_cast<uint32_t>(issues))
+      : "memory");
+}
+
+BITROOF_DEVICE void commit_stored_boxes() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Returns once all the boxes that this thread committed have left shared memory.
+BITROOF_DEVICE void wait_for_stored_boxes() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+BITROOF_DEVICE void sync_warpgroup(int group) {
+  asm volatile("bar.sync %0, 128;" ::"r"(2 + group) : "memory");
 }
 
 // Like __syncthreads, for the block's first `threads` threads.
@@ -85,29 +130,27 @@ BITROOF_DEVICE uint64_t swizzled_operand(uint32_t address) {
   return uint64_t{1} << 62 | kEightRows << 32 | uint64_t{1} << 16 | (address & 0x3FFFF) >> 4;
 }
 
-// sums[64 × 2·kCount] += a[64 × 16] · b, with a in registers and b in shared memory.
-template <class T, int kCount>
-BITROOF_DEVICE void wgmma(float (&sums)[kCount], const uint32_t (&a)[4], uint64_t b) {
-  // asm wants every register spelled out, so each list extends the one before.
-  // clang-format off
-#define BITROOF_FOUR(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
-#define BITROOF_EIGHT(i) BITROOF_FOUR(i), BITROOF_FOUR((i) + 4)
-#define BITROOF_SUMS_8 BITROOF_EIGHT(0)
-#define BITROOF_SUMS_16 BITROOF_SUMS_8, BITROOF_EIGHT(8)
-#define BITROOF_SUMS_32 BITROOF_SUMS_16, BITROOF_EIGHT(16), BITROOF_EIGHT(24)
-#define BITROOF_SUMS_48 BITROOF_SUMS_32, BITROOF_EIGHT(32), BITROOF_EIGHT(40)
-#define BITROOF_SUMS_56 BITROOF_SUMS_48, BITROOF_EIGHT(48)
-#define BITROOF_SUMS_64 BITROOF_SUMS_56, BITROOF_EIGHT(56)
-#define BITROOF_SUMS_80 BITROOF_SUMS_64, BITROOF_EIGHT(64), BITROOF_EIGHT(72)
-#define BITROOF_SUMS_96 BITROOF_SUMS_80, BITROOF_EIGHT(80), BITROOF_EIGHT(88)
-#define BITROOF_SUMS_112 BITROOF_SUMS_96, BITROOF_EIGHT(96), BITROOF_EIGHT(104)
-#define BITROOF_SUMS_128 BITROOF_SUMS_112, BITROOF_EIGHT(112), BITROOF_EIGHT(120)
+// asm wants every register spelled out, so each list extends the one before.
+// clang-format off
+#define BITROOF_FOUR(c, i) c(sums[i]), c(sums[(i) + 1]), c(sums[(i) + 2]), c(sums[(i) + 3])
+#define BITROOF_EIGHT(c, i) BITROOF_FOUR(c, i), BITROOF_FOUR(c, (i) + 4)
+#define BITROOF_SUMS_8(c) BITROOF_EIGHT(c, 0)
+#define BITROOF_SUMS_16(c) BITROOF_SUMS_8(c), BITROOF_EIGHT(c, 8)
+#define BITROOF_SUMS_32(c) BITROOF_SUMS_16(c), BITROOF_EIGHT(c, 16), BITROOF_EIGHT(c, 24)
+#define BITROOF_SUMS_40(c) BITROOF_SUMS_32(c), BITROOF_EIGHT(c, 32)
+#define BITROOF_SUMS_48(c) BITROOF_SUMS_40(c), BITROOF_EIGHT(c, 40)
+#define BITROOF_SUMS_56(c) BITROOF_SUMS_48(c), BITROOF_EIGHT(c, 48)
+#define BITROOF_SUMS_64(c) BITROOF_SUMS_56(c), BITROOF_EIGHT(c, 56)
+#define BITROOF_SUMS_80(c) BITROOF_SUMS_64(c), BITROOF_EIGHT(c, 64), BITROOF_EIGHT(c, 72)
+#define BITROOF_SUMS_96(c) BITROOF_SUMS_80(c), BITROOF_EIGHT(c, 80), BITROOF_EIGHT(c, 88)
+#define BITROOF_SUMS_112(c) BITROOF_SUMS_96(c), BITROOF_EIGHT(c, 96), BITROOF_EIGHT(c, 104)
+#define BITROOF_SUMS_128(c) BITROOF_SUMS_112(c), BITROOF_EIGHT(c, 112), BITROOF_EIGHT(c, 120)
 #define BITROOF_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define BITROOF_NAMES_16 BITROOF_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define BITROOF_NAMES_32 BITROOF_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23" \
   ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define BITROOF_NAMES_48 BITROOF_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39" \
-  ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define BITROOF_NAMES_40 BITROOF_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define BITROOF_NAMES_48 BITROOF_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define BITROOF_NAMES_56 BITROOF_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define BITROOF_NAMES_64 BITROOF_NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define BITROOF_NAMES_80 BITROOF_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71" \
@@ -118,27 +161,57 @@ BITROOF_DEVICE void wgmma(float (&sums)[kCount], const uint32_t (&a)[4], uint64_
   ", %104, %105, %106, %107, %108, %109, %110, %111"
 #define BITROOF_NAMES_128 BITROOF_NAMES_112 ", %112, %113, %114, %115, %116, %117, %118, %119" \
   ", %120, %121, %122, %123, %124, %125, %126, %127"
-  // clang-format on
-#define BITROOF_TYPED_WGMMA(count, shape, type, operands)                  \
-  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." type "." type \
-               " {" BITROOF_NAMES_##count "}, " operands ", 1, 1, 1, 0;"   \
-               : BITROOF_SUMS_##count                                      \
+// clang-format on
+
+#define BITROOF_SIZED_WGMMA(count, n, operands, constraint, types, options)           \
+  if constexpr (kCount == (count))                                                    \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" n types " {" BITROOF_NAMES_##count \
+               "}, " operands options ";"                                             \
+               : BITROOF_SUMS_##count(constraint)                                     \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-#define BITROOF_WGMMA(count, shape, operands)            \
-  if constexpr (kCount == count && kIsBf16<T>)           \
-    BITROOF_TYPED_WGMMA(count, shape, "bf16", operands); \
-  if constexpr (kCount == count && !kIsBf16<T>) BITROOF_TYPED_WGMMA(count, shape, "f16", operands)
-  static_assert(kCount == 8 || kCount == 56 || (kCount % 16 == 0 && kCount <= 128));
-  BITROOF_WGMMA(8, "m64n16k16", "{%8, %9, %10, %11}, %12");
-  BITROOF_WGMMA(16, "m64n32k16", "{%16, %17, %18, %19}, %20");
-  BITROOF_WGMMA(32, "m64n64k16", "{%32, %33, %34, %35}, %36");
-  BITROOF_WGMMA(48, "m64n96k16", "{%48, %49, %50, %51}, %52");
-  BITROOF_WGMMA(56, "m64n112k16", "{%56, %57, %58, %59}, %60");
-  BITROOF_WGMMA(64, "m64n128k16", "{%64, %65, %66, %67}, %68");
-  BITROOF_WGMMA(80, "m64n160k16", "{%80, %81, %82, %83}, %84");
-  BITROOF_WGMMA(96, "m64n192k16", "{%96, %97, %98, %99}, %100");
-  BITROOF_WGMMA(112, "m64n224k16", "{%112, %113, %114, %115}, %116");
-  BITROOF_WGMMA(128, "m64n256k16", "{%128, %129, %130, %131}, %132");
+#define BITROOF_WGMMA(...)                                                        \
+  static_assert((kCount % 8 == 0 && kCount <= 64 && kCount != 24) ||              \
+                (kCount % 16 == 0 && kCount <= 128));                             \
+  BITROOF_SIZED_WGMMA(8, "16", "{%8, %9, %10, %11}, %12", __VA_ARGS__);           \
+  BITROOF_SIZED_WGMMA(16, "32", "{%16, %17, %18, %19}, %20", __VA_ARGS__);        \
+  BITROOF_SIZED_WGMMA(32, "64", "{%32, %33, %34, %35}, %36", __VA_ARGS__);        \
+  BITROOF_SIZED_WGMMA(40, "80", "{%40, %41, %42, %43}, %44", __VA_ARGS__);        \
+  BITROOF_SIZED_WGMMA(48, "96", "{%48, %49, %50, %51}, %52", __VA_ARGS__);        \
+  BITROOF_SIZED_WGMMA(56, "112", "{%56, %57, %58, %59}, %60", __VA_ARGS__);       \
+  BITROOF_SIZED_WGMMA(64, "128", "{%64, %65, %66, %67}, %68", __VA_ARGS__);       \
+  BITROOF_SIZED_WGMMA(80, "160", "{%80, %81, %82, %83}, %84", __VA_ARGS__);       \
+  BITROOF_SIZED_WGMMA(96, "192", "{%96, %97, %98, %99}, %100", __VA_ARGS__);      \
+  BITROOF_SIZED_WGMMA(112, "224", "{%112, %113, %114, %115}, %116", __VA_ARGS__); \
+  BITROOF_SIZED_WGMMA(128, "256", "{%128, %129, %130, %131}, %132", __VA_ARGS__)
+
+// sums[64 × 2·kCount] += a[64 × 16] · b, with a in registers and b in shared memory.
+template <class T, int kCount>
+BITROOF_DEVICE void wgmma(float (&sums)[kCount], const uint32_t (&a)[4], uint64_t b) {
+  if constexpr (kIsBf16<T>) {
+    BITROOF_WGMMA("+f", "k16.f32.bf16.bf16", ", 1, 1, 1, 0");
+  } else {
+    BITROOF_WGMMA("+f", "k16.f32.f16.f16", ", 1, 1, 1, 0");
+  }
+}
+
+// The same for a[64 × 32] and b of int8.
+template <int kCount>
+BITROOF_DEVICE void wgmma_int8(int (&sums)[kCount], const uint32_t (&a)[4], uint64_t b) {
+  BITROOF_WGMMA("+r", "k32.s32.s8.s8", ", 1");
+}
+
+// The same for a of either FP8 type and b of e4m3. Unless kAdds, the product replaces the sums.
+template <bool kE5m2, bool kAdds, int kCount>
+BITROOF_DEVICE void wgmma_fp8(float (&sums)[kCount], const uint32_t (&a)[4], uint64_t b) {
+  if constexpr (kE5m2 && kAdds) {
+    BITROOF_WGMMA("+f", "k32.f32.e5m2.e4m3", ", 1, 1, 1");
+  } else if constexpr (kE5m2) {
+    BITROOF_WGMMA("=f", "k32.f32.e5m2.e4m3", ", 0, 1, 1");
+  } else if constexpr (kAdds) {
+    BITROOF_WGMMA("+f", "k32.f32.e4m3.e4m3", ", 1, 1, 1");
+  } else {
+    BITROOF_WGMMA("=f", "k32.f32.e4m3.e4m3", ", 0, 1, 1");
+  }
 }
 
 }  // namespace bitroof::cuda::ptx

@@ -63,7 +63,9 @@ struct Schedule {
   int stages = 0;
   int64_t blocks = 0;
   int warps = 0;
-  int resident = 0;  // blocks on each processor
+  int resident = 0;       // blocks on each processor
+  bool paired = false;    // two blocks share each tile of x
+  int buffered_rows = 0;  // of y, that wait in shared memory for the copy engine
 };
 
 template <class Choice>

@@ -1,4 +1,4 @@
-// From the wgmma kernel's sums to y.
+// From the wgmma kernels' sums to y.
 #pragma once
 
 #include "cuda/factors.cuh"
@@ -14,6 +14,20 @@ BITROOF_DEVICE int own_row(int i) {
   return static_cast<int>(threadIdx.x) / 4 * 2 + (i ^ static_cast<int>(rows_are_swapped()));
 }
 
+// Where a row of codes lies in a stage, with its pattern if it is swizzled.
+template <auto kCodes, int kTileM>
+BITROOF_DEVICE uint32_t code_row_offset(const Layout& layout, int row) {
+  constexpr Variant kVariant = variant_of(kCodes, kTileM);
+  constexpr int kSwizzle = kVariant.swizzle_bytes();
+  const uint32_t offset = row * layout.code_pitch;
+  // The swizzle flips the address's bits from 4 up with its bits from 7 up.
+  return kVariant.x_stage_bytes() +
+         (kSwizzle == 0 ? offset : offset ^ (offset >> 3 & (kSwizzle - 16)));
+}
+
+// As a TileWriter's type: y's dtype is known only at run time, and the sums already hold the bias.
+struct Finished {};
+
 // Writes one thread's share of a tile: for each eight rows of x, two of them by two rows of W.
 template <class T>
 class TileWriter {
@@ -22,17 +36,28 @@ class TileWriter {
     first_m_ = tile.m + 2 * lane_in_quad();
     first_n_ = tile.n + static_cast<int>(threadIdx.x) / 4 * 2;
     rows_left_ = first_n_ < tile.n + tile.rows_n ? tile.rows_m - 2 * lane_in_quad() : 0;
-    pairs_ = static_cast<T*>(p.y.data) + first_m_ * p.y.row_stride + first_n_;
+    pairs_ = static_cast<uint16_t*>(p.y.data) + first_m_ * p.y.row_stride + first_n_;
     for (int i = 0; i < 2; ++i) bias_[i] = bias.get(p, i);
+  }
+
+  // Both of the thread's results for row j of an eighth, in the order of y.
+  BITROOF_DEVICE uint32_t pair(const Problem& p, const float* sums, int j) const {
+    uint32_t both;
+    if constexpr (std::is_same_v<T, Finished>) {
+      both = p.y.dtype == BITROOF_BF16 ? Pairs<Bf16>::make(sums[j], sums[2 + j])
+                                       : Pairs<F16>::make(sums[j], sums[2 + j]);
+    } else {
+      both = Pairs<T>::make(sums[j] + bias_[0], sums[2 + j] + bias_[1]);
+    }
+    return ptx::permute(both, both, rows_are_swapped() ? 0x1032 : 0x3210);
   }
 
   BITROOF_DEVICE void store_pairs(const Problem& p, int eighth, const float* sums) const {
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
-      const uint32_t pair = Pairs<T>::make(sums[j] + bias_[0], sums[2 + j] + bias_[1]);
-      if (8 * eighth + j >= rows_left_) continue;
-      *reinterpret_cast<uint32_t*>(pairs_ + (8 * eighth + j) * p.y.row_stride) =
-          ptx::permute(pair, pair, rows_are_swapped() ? 0x1032 : 0x3210);
+      const uint32_t both = pair(p, sums, j);
+      if (8 * eighth + j < rows_left_)
+        *reinterpret_cast<uint32_t*>(pairs_ + (8 * eighth + j) * p.y.row_stride) = both;
     }
   }
 
@@ -49,9 +74,53 @@ class TileWriter {
 
  private:
   int first_m_, first_n_, rows_left_;
-  T* pairs_;
+  uint16_t* pairs_;
   float bias_[2];
 };
+
+// All blocks finish their tiles together, and L2 takes microseconds to absorb them. So each
+// warpgroup leaves its results in a buffer, which the copy engine drains during the next tile.
+template <class T, int kTileM>
+BITROOF_DEVICE void store_through_buffer(const Problem& p, const Block& block, Tile tile,
+                                         const TileWriter<T>& writer,
+                                         const float (&sums)[kTileM / 2]) {
+  const int group = block.warp / 4;
+  const int capacity = block.layout.buffered_rows;
+  const uint32_t buffer = block.table + block.layout.buffer_offset + group * capacity * kBoxBytes;
+  const int row = 2 * lane_in_quad();
+  const uint32_t own_place = buffer + row * kBoxBytes + (threadIdx.x & 124 ^ row * 16);
+  const int rows = group * kGroupRows < tile.rows_n ? tile.rows_m : 0;
+  int filled = 0;
+#pragma unroll
+  for (int first = 0; first < kTileM; first += kStoredRows) {
+    if (filled == 0) {
+      ptx::wait_for_stored_boxes();
+      ptx::sync_warpgroup(group);
+    }
+    const uint32_t place = own_place + filled * kBoxBytes;
+#pragma unroll
+    for (int eighth = 0; eighth < kStoredRows / 8; ++eighth) {
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        ptx::shared_at<uint32_t>((place ^ 16 * j) + (8 * eighth + j) * kBoxBytes) =
+            writer.pair(p, sums + first / 2 + 4 * eighth, j);
+      }
+    }
+    filled += kStoredRows;
+    if (filled < capacity && first + kStoredRows < kTileM) continue;
+    ptx::publish_to_copy_engine();
+    ptx::sync_warpgroup(group);
+    const int start = first + kStoredRows - filled;
+#pragma unroll 1
+    for (int box = block.warp % 4 * kStoredRows; box < min(filled, rows - start);
+         box += 4 * kStoredRows) {
+      ptx::store_box(lane_index() == 0, buffer + box * kBoxBytes, block.maps.y,
+                     2 * tile.n + group * kBoxBytes, tile.m + start + box);
+    }
+    ptx::commit_stored_boxes();
+    filled = 0;
+  }
+}
 
 // The blocks of a cluster deal out each warp's runs of eight rows of x in turn. Each sends its
 // partial sums to the owner's ring, and the owner adds them in rank order.
@@ -115,6 +184,29 @@ BITROOF_DEVICE void store_through_ring(const Problem& p, const Block& block,
       writer.store_singly(p, eighth, total, block.part * block.layout.part_rows);
     }
   }
+}
+
+// Returns whether the block goes on to another tile.
+template <class T, int kTileM>
+BITROOF_DEVICE bool store_tile(const Problem& p, const Block& block, Tile tile,
+                               const PendingBias<2>& bias, const float (&sums)[kTileM / 2],
+                               bool is_last) {
+  const TileWriter<T> writer(p, tile, bias);
+  if constexpr (kTileM >= kTallTile) {
+    if (block.layout.buffered_rows > 0) {
+      store_through_buffer<T, kTileM>(p, block, tile, writer, sums);
+      if (is_last) ptx::wait_for_stored_boxes();
+      return !is_last;
+    }
+  }
+  if (block.layout.split > 1 || !block.layout.stores_pairs) {
+    store_through_ring<T, kTileM>(p, block, writer, sums);
+    return false;
+  }
+#pragma unroll
+  for (int eighth = 0; eighth < kTileM / 8; ++eighth)
+    writer.store_pairs(p, eighth, sums + 4 * eighth);
+  return !is_last;
 }
 
 }  // namespace bitroof::cuda::wgmma

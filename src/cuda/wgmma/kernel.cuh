@@ -5,8 +5,6 @@
 // engine fills a ring of stages, which runs on from one tile into the next.
 #pragma once
 
-#include <algorithm>
-
 #include "cuda/scalers.cuh"
 #include "cuda/wgmma/epilogue.cuh"
 
@@ -14,8 +12,9 @@ namespace bitroof::cuda::wgmma {
 
 template <class T, Codes kCodes, int kInstanceSpan, int kTileM>
 BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
-  constexpr int kColumns = stage_columns(kCodes, kTileM);
-  constexpr int kSwizzle = swizzle_bytes(kCodes, kTileM);
+  constexpr int kColumns = variant_of(kCodes, kTileM).columns;
+  constexpr int kSwizzle = variant_of(kCodes, kTileM).swizzle_bytes();
+  constexpr int kBoxColumns = kBoxBytes / 2;
   constexpr int kSpan = kInstanceSpan == 0 || kInstanceSpan > kColumns ? kColumns : kInstanceSpan;
   // Where the registers allow it.
   constexpr bool kReadsAhead = traits_of(kCodes).bits != 8 || (kTileM != 64 && kTileM != 192);
@@ -24,12 +23,8 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
   const Layout& layout = block.layout;
   const Weight& w = p.w;
   uint32_t own_codes[2];
-  for (int i = 0; i < 2; ++i) {
-    const uint32_t offset = own_row(i) * layout.code_pitch;
-    // The swizzle flips the address's bits from 4 up with its bits from 7 up.
-    own_codes[i] = kept(2 * kTileM * kColumns +
-                        (kSwizzle == 0 ? offset : offset ^ (offset >> 3 & (kSwizzle - 16))));
-  }
+  for (int i = 0; i < 2; ++i)
+    own_codes[i] = kept(code_row_offset<kCodes, kTileM>(layout, own_row(i)));
   const int first_k = block.first_step * kColumns;
   Tile tile = tile_at(block.first_tile, layout);
   const auto row_in = [&](int i) -> uint32_t {
@@ -49,13 +44,13 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
 
   Cursor cursor;
 #pragma unroll 1
-  for (uint32_t index = block.first_tile; index < layout.m_tiles * layout.n_tiles;) {
+  for (uint32_t index = block.first_tile;;) {
     PendingBias<2> bias;
     bias.request(p, {row_in(0), row_in(1)});
     scaler.fit_range(w, layout.factors, decoder, first_k, block.end_step * kColumns);
 
     float sums[kTileM / 2] = {};
-    uint32_t held = 0;  // the barrier of the stage that the product in flight reads
+    HeldStage<kTileM> held(block);
 #pragma unroll 1
     for (int step = block.first_step; step < block.end_step; ++step) {
       const uint32_t stage = block.ring + cursor.slot * layout.stage_bytes;
@@ -103,13 +98,13 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
         }
         ptx::wgmma_commit();
         ptx::wgmma_wait<1>();
-        if (unit == 0 && held != 0 && lane_index() == 0) ptx::barrier_arrive(held);
+        if (unit == 0) held.release(layout);
       }
-      held = cursor.free(block.barriers);
+      held.hold(cursor);
       cursor.advance(layout);
     }
     ptx::wgmma_wait<0>();
-    if (lane_index() == 0) ptx::barrier_arrive(held);
+    held.release(layout);
 
     float units[2];
     scaler.get_row_units(w, units);
@@ -118,81 +113,36 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
       ptx::pin(sums[i]);
       sums[i] *= units[i / 2 % 2];
     }
-    const TileWriter<T> writer(p, tile, bias);
+    const Tile finished = tile;
     // The next tile's factors travel while this one is stored.
     index += layout.clusters;
-    if (index < layout.m_tiles * layout.n_tiles) {
+    const bool is_last = index >= layout.m_tiles * layout.n_tiles;
+    if (!is_last) {
       tile = tile_at(index, layout);
       scaler = Scaler(layout.factors, {row_in(0), row_in(1)});
       scaler.request(w, layout.factors, first_k);
     }
-    if (layout.split == 1 && layout.stores_pairs) {
-#pragma unroll
-      for (int eighth = 0; eighth < kTileM / 8; ++eighth)
-        writer.store_pairs(p, eighth, sums + 4 * eighth);
-    } else {
-      store_through_ring<T, kTileM>(p, block, writer, sums);
-      return;
-    }
+    if (!store_tile<T, kTileM>(p, block, finished, bias, sums, is_last)) return;
   }
 }
 
 template <class T, Codes kCodes, int kInstanceSpan, int kTileM>
-__global__ void __launch_bounds__(max_groups(kTileM) * kGroupThreads + loader_threads(kTileM), 1)
+__global__ void __launch_bounds__(variant_of(kCodes, kTileM).max_threads(), 1)
     kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout,
-           const __grid_constant__ CUtensorMap x_map,
-           const __grid_constant__ CUtensorMap code_map) {
-  constexpr bool kMovesRegisters = loader_threads(kTileM) == kGroupThreads;
-  extern __shared__ __align__(1024) uint4 shared_memory[];
-  const uint32_t table = ptx::shared_address(shared_memory);
-  const int warp = warp_index();
-  const uint32_t first_tile = layout.by_parts.divide(blockIdx.x);
-  const auto part = static_cast<int>(blockIdx.x - first_tile * layout.parts);
-  const Block block{
-      .layout = layout,
-      .table = table,
-      .ring = table + traits_of(kCodes).table_bytes,
-      .barriers = table + layout.barrier_offset,
-      .threads = layout.tile_n * (kGroupThreads / kGroupRows),
-      .warp = warp,
-      .first_tile = first_tile,
-      .part = part,
-      .first_step = static_cast<int>(layout.by_parts.divide(part * layout.steps)),
-      .end_step = static_cast<int>(layout.by_parts.divide((part + 1) * layout.steps))};
-  const int warps = block.threads / kWarpSize;
-  if (warp < layout.stages && ptx::elect_one_lane()) {
-    for (Cursor cursor{warp}; cursor.slot < layout.stages;
-         cursor.slot += warps + loader_threads(kTileM) / kWarpSize) {
-      ptx::barrier_init(cursor.filled(block.barriers), 1);
-      ptx::barrier_init(cursor.free(block.barriers), warps);
-    }
-  }
-  if (layout.split > 1 && warp < warps && ptx::elect_one_lane())
-    ptx::barrier_init(sums_barrier(block, warp), 1);
-  __syncthreads();
-
-  if (warp >= warps) {
-    if constexpr (kMovesRegisters) ptx::lower_registers<32>();
-    if (warp == warps && ptx::elect_one_lane())
-      load_tiles<kTileM, stage_columns(kCodes, kTileM)>(block, x_map, code_map);
-  } else {
-    if constexpr (kMovesRegisters) ptx::raise_registers<max_groups(kTileM) == 2 ? 232 : 160>();
+           const __grid_constant__ Maps maps) {
+  run_block<kCodes, kTileM>(layout, maps, [&](const Block& block) {
     multiply_tiles<T, kCodes, kInstanceSpan, kTileM>(p, block);
-  }
+  });
 }
 
 template <int32_t kInputDtype>
 Entry& find_entry(int instance, int tile_m) {
   using T = std::conditional_t<kInputDtype == BITROOF_BF16, Bf16, F16>;
-  constexpr size_t kHeights = kTileHeights.size();
-  const size_t height =
-      std::find(kTileHeights.begin(), kTileHeights.end(), tile_m) - kTileHeights.begin();
-  return *select_entry<kInstances.size() * kHeights>(
-      instance * kHeights + height, []<class Index>(Index /*index*/) -> Entry* {
-        constexpr Instance kInstance = kInstances[Index::value / kHeights];
-        constexpr int kTileM = kTileHeights[Index::value % kHeights];
-        if constexpr (has_tile(kInstance, kTileM)) {
-          return &entry_of<kernel<T, kInstance.codes, kInstance.span, kTileM>>();
+  return select_tile<kInstances.size()>(
+      instance, tile_m, []<class Line, class Height>(Line /*line*/, Height /*height*/) -> Entry* {
+        constexpr Instance kInstance = kInstances[Line::value];
+        if constexpr (has_tile(kInstance, Height::value)) {
+          return &entry_of<kernel<T, kInstance.codes, kInstance.span, Height::value>>();
         } else {
           return nullptr;
         }

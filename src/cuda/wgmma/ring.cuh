@@ -1,6 +1,7 @@
-// The wgmma kernel's ring of stages, and the thread that fills it.
+// The wgmma kernels' ring of stages, the thread that fills it, and the start of a block.
 #pragma once
 
+#include "cuda/pairs.cuh"
 #include "cuda/ptx_hopper.cuh"
 #include "cuda/tiles.cuh"
 #include "cuda/wgmma/layout.h"
@@ -13,7 +14,8 @@ struct Tile {
 };
 
 BITROOF_DEVICE Tile tile_at(uint32_t index, const Layout& layout) {
-  const auto [m, n] = tile_position(index, layout.m_tiles, layout.n_tiles, layout.band);
+  const auto [m, pair] = tile_position(index, layout.m_tiles, layout.n_tiles, layout.band);
+  const uint32_t n = pair << layout.paired | (blockIdx.x & layout.paired);
   return {layout.m_shares.first(m), layout.n_shares.first(n), layout.m_shares.count(m),
           layout.n_shares.count(n)};
 }
@@ -39,6 +41,7 @@ struct Cursor {
 // What stays the same for a block throughout.
 struct Block {
   const Layout& layout;
+  const Maps& maps;
   uint32_t table, ring, barriers;
   int threads;  // that multiply
   int warp;
@@ -51,13 +54,41 @@ BITROOF_DEVICE uint32_t sums_barrier(const Block& block, uint32_t warp) {
   return block.barriers + (2 * block.layout.stages + warp) * ptx::kBarrierBytes;
 }
 
+// Frees each stage for the loader, or for both loaders of a pair, once the products that read it
+// end.
+template <int kTileM>
+class HeldStage {
+ public:
+  BITROOF_DEVICE explicit HeldStage(const Block& block) : barriers_(block.barriers) {
+    if (kTileM < kTallTile || block.layout.paired == 0) return;
+    barriers_ = ptx::in_block(barriers_, lane_index() % 2);
+  }
+
+  BITROOF_DEVICE void hold(Cursor cursor) { held_ = cursor.free(barriers_); }
+
+  BITROOF_DEVICE void release(const Layout& layout) const {
+    if constexpr (kTileM < kTallTile) {
+      if (held_ != 0 && lane_index() == 0) ptx::barrier_arrive(held_);
+    } else {
+      if (held_ != 0 && lane_index() <= layout.paired) ptx::barrier_arrive_in_cluster(held_);
+    }
+  }
+
+ private:
+  uint32_t barriers_;
+  uint32_t held_ = 0;
+};
+
 // Run by one thread: keeps the ring full until the block's last tile.
-template <int kTileM, int kColumns>
-BITROOF_DEVICE void load_tiles(const Block& block, const CUtensorMap& x_map,
-                               const CUtensorMap& code_map) {
+template <auto kCodes, int kTileM>
+BITROOF_DEVICE void load_tiles(const Block& block) {
+  constexpr Variant kVariant = variant_of(kCodes, kTileM);
+  constexpr int kRowBytes = kVariant.columns * kVariant.x_bytes;
   const Layout& layout = block.layout;
-  ptx::prefetch_map(code_map);
-  ptx::prefetch_map(x_map);
+  const bool paired = kTileM >= kTallTile && layout.paired != 0;
+  const int first_row = paired && blockIdx.x % 2 != 0 ? layout.x_box_rows : 0;
+  ptx::prefetch_map(block.maps.codes);
+  ptx::prefetch_map(block.maps.x);
   Cursor cursor;
 #pragma unroll 1
   for (uint32_t index = block.first_tile; index < layout.m_tiles * layout.n_tiles;
@@ -71,14 +102,71 @@ BITROOF_DEVICE void load_tiles(const Block& block, const CUtensorMap& x_map,
       // On a new barrier, the lap before the first counts as complete.
       ptx::barrier_wait(cursor.free(block.barriers), cursor.lap ^ 1);
       ptx::barrier_arrive_expecting(filled, layout.copied_bytes);
-      ptx::copy_box(stage + 2 * kTileM * kColumns, code_map, step * layout.code_bytes, tile.n,
-                    filled, layout.m_tiles == 1);
+      ptx::copy_box(stage + kVariant.x_stage_bytes(), block.maps.codes, step * layout.code_bytes,
+                    tile.n, filled, layout.m_tiles == 1);
 #pragma unroll
-      for (int col = 0; col < kColumns; col += kBoxColumns) {
-        ptx::copy_box(stage + 2 * kTileM * col, x_map, step * kColumns + col, tile.m, filled,
-                      false);
+      for (int byte = 0; byte < kRowBytes; byte += kBoxBytes) {
+        const uint32_t to = stage + kTileM * byte + first_row * kBoxBytes;
+        const int col = step * kRowBytes + byte;
+        if (paired) {
+          ptx::copy_box_to_pair(to, block.maps.x, col, tile.m + first_row, filled);
+        } else {
+          ptx::copy_box(to, block.maps.x, col, tile.m, filled, false);
+        }
       }
     }
+  }
+  // The block must outlive the other's last arrivals at its barriers.
+#pragma unroll 1
+  for (int i = 0; paired && i < layout.stages; ++i, cursor.advance(layout))
+    ptx::barrier_wait(cursor.free(block.barriers), cursor.lap ^ 1);
+}
+
+// The whole of a kernel: sets up the barriers, and sends all but the loader to multiply(block).
+template <auto kCodes, int kTileM, class Multiply>
+BITROOF_DEVICE void run_block(const Layout& layout, const Maps& maps, Multiply multiply) {
+  constexpr Variant kVariant = variant_of(kCodes, kTileM);
+  extern __shared__ __align__(1024) uint4 shared_memory[];
+  const uint32_t table = ptx::shared_address(shared_memory);
+  const int warp = warp_index();
+  const uint32_t paired = kTileM >= kTallTile ? layout.paired : 0;
+  const uint32_t first_tile = layout.by_parts.divide(blockIdx.x >> paired);
+  const auto part = static_cast<int>((blockIdx.x >> paired) - first_tile * layout.parts);
+  const Block block{
+      .layout = layout,
+      .maps = maps,
+      .table = table,
+      .ring = table + kVariant.codes.table_bytes,
+      .barriers = table + layout.barrier_offset,
+      .threads = layout.tile_n * (kGroupThreads / kGroupRows),
+      .warp = warp,
+      .first_tile = first_tile,
+      .part = part,
+      .first_step = static_cast<int>(layout.by_parts.divide(part * layout.steps)),
+      .end_step = static_cast<int>(layout.by_parts.divide((part + 1) * layout.steps))};
+  const int warps = block.threads / kWarpSize;
+  if (warp < layout.stages && ptx::elect_one_lane()) {
+    for (Cursor cursor{warp}; cursor.slot < layout.stages;
+         cursor.slot += warps + kVariant.loader_threads() / kWarpSize) {
+      ptx::barrier_init(cursor.filled(block.barriers), 1);
+      ptx::barrier_init(cursor.free(block.barriers), warps << paired);
+    }
+  }
+  if (layout.split > 1 && warp < warps && ptx::elect_one_lane())
+    ptx::barrier_init(sums_barrier(block, warp), 1);
+  __syncthreads();
+  if (paired != 0) {
+    ptx::cluster_arrive();
+    ptx::cluster_wait();
+  }
+
+  if (warp >= warps) {
+    if constexpr (kVariant.moves_registers()) ptx::lower_registers<32>();
+    if (warp == warps && ptx::elect_one_lane()) load_tiles<kCodes, kTileM>(block);
+  } else {
+    if constexpr (kVariant.moves_registers())
+      ptx::raise_registers<kVariant.max_groups() == 2 ? 232 : 160>();
+    multiply(block);
   }
 }
 

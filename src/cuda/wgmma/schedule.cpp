@@ -1,7 +1,6 @@
-// Schedules and launches the wgmma kernel.
-#include "cuda/cost.h"
+// Schedules the wgmma kernels.
 #include "cuda/kernels.h"
-#include "cuda/wgmma/layout.h"
+#include "cuda/wgmma/host.h"
 #include "cuda/wgmma/tensor_map.h"
 
 namespace bitroof::cuda {
@@ -13,75 +12,17 @@ constexpr int64_t kMaxIndex = int64_t{1} << 27;
 
 constexpr int64_t kMostParts = 64;
 
-int product_threads(const Schedule& schedule) {
-  return static_cast<int>(schedule.tile_n) / kGroupRows * kGroupThreads;
-}
-
-int block_threads(const Schedule& schedule) {
-  return product_threads(schedule) + loader_threads(static_cast<int>(schedule.tile_m));
-}
-
 // How many blocks a processor has registers for.
-int most_resident(const Schedule& schedule) {
-  const auto tile_m = static_cast<int>(schedule.tile_m);
-  return tile_m > 128 ? 1 : (max_groups(tile_m) + 1) * kGroupThreads / block_threads(schedule);
+int most_resident(const Shape& shape, const Schedule& schedule) {
+  const Variant variant = variant_of(shape, schedule.tile_m);
+  if (variant.moves_registers() || schedule.paired) return 1;
+  return (variant.max_groups() + 1) * kGroupThreads / block_threads(shape, schedule);
 }
 
-bool stores_directly(const Shape& shape, const Schedule& schedule) {
-  return schedule.split == 1 && shape.stores_pairs;
-}
-
-// More parts of K than a cluster holds meet in scratch, and a second kernel adds them.
-bool splits_through_scratch(const Schedule& schedule) {
-  return schedule.split > Device::kLargestCluster;
-}
-
-int cluster_size(const Schedule& schedule) {
-  return splits_through_scratch(schedule) ? 1 : schedule.split;
-}
-
-Layout make_layout(const Shape& shape, const Schedule& schedule) {
-  constexpr int kBandRows = 2048;
-  const Codes codes = shape.instance().codes;
-  const auto tile_m = static_cast<int>(schedule.tile_m);
-  const int columns = stage_columns(codes, tile_m);
-  Layout layout{};
-  layout.m_tiles = static_cast<uint32_t>(ceil_div(shape.m, schedule.tile_m));
-  // Pairs of rows are stored together, and with many rows of x whole sectors should be.
-  const int unit = tile_m <= 64 ? 2 : 16;
-  layout.n_tiles = static_cast<uint32_t>(ceil_div(shape.n, schedule.tile_n));
-  layout.m_shares = RowShares(shape.m, layout.m_tiles);
-  layout.n_shares = RowShares(shape.n, layout.n_tiles, unit);
-  layout.tile_n = static_cast<int>(schedule.tile_n);
-  layout.band = static_cast<uint32_t>(kBandRows / tile_m);
-  layout.clusters = layout.m_tiles * layout.n_tiles;
-  layout.parts = schedule.split;
-  layout.split = cluster_size(schedule);
-  layout.part_rows = splits_through_scratch(schedule) ? static_cast<int>(shape.m) : 0;
-  layout.by_parts = Divisor(schedule.split);
-  layout.steps = ceil_div(static_cast<int>(shape.k), columns);
-  layout.stages = schedule.stages;
-  layout.code_bytes = columns * shape.bits / 8;
-  layout.code_pitch =
-      swizzle_bytes(codes, tile_m) != 0 ? layout.code_bytes : layout.code_bytes | 16;
-  layout.stage_bytes = 2 * tile_m * columns + layout.tile_n * layout.code_pitch;
-  layout.copied_bytes =
-      2 * layout.m_shares.count(0) * columns + layout.n_shares.count(0) * layout.code_pitch;
-  layout.stores_pairs = shape.stores_pairs && !splits_through_scratch(schedule);
-  const int sum_bytes = stores_directly(shape, schedule)
-                            ? 0
-                            : round_up(tile_m / 8, layout.split) * product_threads(schedule) * 16;
-  layout.barrier_offset =
-      traits_of(codes).table_bytes + std::max(layout.stages * layout.stage_bytes, sum_bytes);
-  layout.shared_bytes =
-      layout.barrier_offset + 8 * (2 * layout.stages + product_threads(schedule) / 32);
-  return layout;
-}
-
-Load load_for(const Schedule& schedule, const Layout& layout, const Device& device,
-              int shared_bytes) {
-  return load_of(device, int64_t{layout.clusters} * layout.parts / layout.split, layout.split,
-                 shared_bytes, most_resident(schedule));
+Load load_for(const Shape& shape, const Schedule& schedule, const Layout& layout,
+              const Device& device, int shared_bytes) {
+  return load_of(device, int64_t{layout.clusters} * layout.parts / layout.split,
+                 cluster_size(schedule), shared_bytes, most_resident(shape, schedule));
 }
 
 // Enough stages to keep memory busy, and no more: a deep ring delays its own first stage. They give
@@ -89,25 +30,42 @@ Load load_for(const Schedule& schedule, const Layout& layout, const Device& devi
 int choose_stages(const Shape& shape, Schedule schedule, const Device& device) {
   schedule.stages = 1;
   const Layout layout = make_layout(shape, schedule);
-  const int together = load_for(schedule, layout, device, 0).together;
+  const int together = load_for(shape, schedule, layout, device, 0).together;
   const int wanted = layout.code_bytes >= 128 && together * layout.tile_n == kGroupRows ? 6 : 4;
-  const int spare = traits_of(shape.instance().codes).table_bytes + 256 + kReservedSharedBytes;
+  const int spare = shape.traits().table_bytes + groups_of(schedule) * layout.row_factor_bytes +
+                    256 + kReservedSharedBytes;
   for (int resident = together;; --resident) {
     const int fitting = (device.processor_shared_bytes / resident - spare) / layout.stage_bytes;
     if (fitting >= 3 || resident == 1) return std::min(wanted, fitting);
   }
 }
 
+// What the ring leaves of a processor's shared memory.
+int choose_buffered_rows(const Shape& shape, const Device& device, const Schedule& schedule) {
+  if (schedule.tile_m < kTallTile || !shape.stores_eights) return 0;
+  const int spare = device.block_shared_bytes - make_layout(shape, schedule).shared_bytes;
+  const int boxes = spare / (groups_of(schedule) * kStoredRows * kBoxBytes);
+  return std::min(boxes * kStoredRows, static_cast<int>(schedule.tile_m));
+}
+
+// Cycles that one column of one warpgroup's rows takes from the schedulers.
+double issue_cycles(const Shape& shape, const Variant& variant) {
+  const double decoding = 0.5 * decode_cost(shape);
+  if (shape.quantized)
+    return decoding + 0.5 + (is_fp8(shape.byte_codes()) ? 0.5 + variant.tile_m / 200.0 : 0);
+  const int span = shape.instance().span;
+  return decoding + (span == 0 ? 0 : 0.67 + 41.0 / span) + 124.0 / variant.columns;
+}
+
 double cost_us(const Shape& shape, const Device& device, const Schedule& schedule,
                const Layout& layout, Load load) {
-  const int span = shape.instance().span;
-  const auto tile_m = static_cast<int>(schedule.tile_m);
-  const double columns = stage_columns(shape.instance().codes, tile_m);
-  // Cycles that one column of one warpgroup's rows takes from each unit.
-  const double issue =
-      0.5 * decode_cost(shape) + (span == 0 ? 0 : 0.67 + 41.0 / span) + 124 / columns;
-  const double tensor = tile_m / 32.0;
-  const double shared_memory = 0.98 * tensor + 0.25 * shape.bits + (table_kib(shape) > 0 ? 0.2 : 0);
+  const Variant variant = variant_of(shape, schedule.tile_m);
+  const int tile_m = variant.tile_m;
+  const double columns = variant.columns;
+  const double issue = issue_cycles(shape, variant);
+  const double tensor = tile_m * variant.x_bytes / 64.0;
+  const double shared_memory = 0.98 * tensor + (shape.quantized ? 0.06 : 0.25) * shape.bits +
+                               (table_kib(shape) > 0 ? 0.2 : 0);
   const double latency = 1.3 * issue + 0.33 * tensor + 0.9;
   const double groups = load.together * (layout.tile_n / double{kGroupRows});
   const double column_cycles =
@@ -119,7 +77,7 @@ double cost_us(const Shape& shape, const Device& device, const Schedule& schedul
   const double crowding = load.together > 1 && layout.m_tiles > 1 ? 1.1 : 1;
   const double busy_us = waves * own_columns * column_cycles * crowding / device.cycles_per_us;
   const double column_bytes =
-      2.0 * layout.m_shares.count(0) + layout.n_shares.count(0) * shape.bytes_per_weight;
+      variant.x_bytes * layout.x_box_rows + layout.n_shares.count(0) * shape.bytes_per_weight;
   const double l2_us =
       static_cast<double>(load.in_all) * own_columns * column_bytes / (58 * device.cycles_per_us);
   const double sums = groups * tile_m / 128;
@@ -135,56 +93,87 @@ double cost_us(const Shape& shape, const Device& device, const Schedule& schedul
          soft_max({1.02 * memory_us(shape, device), busy_us, l2_us});
 }
 
-std::optional<Schedule> estimate(const Shape& shape, const Device& device, int tile_m, int tile_n,
-                                 int split) {
-  const int64_t tiles = ceil_div<int64_t>(shape.m, tile_m) * ceil_div<int64_t>(shape.n, tile_n);
+}  // namespace
+
+std::optional<Schedule> estimate(const Shape& shape, const Device& device, Schedule schedule) {
+  const int64_t tiles = ceil_div(shape.m, schedule.tile_m) * ceil_div(shape.n, schedule.tile_n);
   // The narrowest tile is for filling the device. Beyond that it reads x too often, and a tall one
   // has a processor to itself, whose tensor cores it cannot keep busy.
   const bool too_narrow =
-      tile_n == kGroupRows && shape.n > tile_n &&
-      (tile_m > 128 || (tile_m > 64 ? 2 * split : 1) * tiles > 2 * device.processors);
-  Schedule schedule{.variant = shape.line, .tile_m = tile_m, .tile_n = tile_n, .split = split};
-  if (tiles > kMaxIndex || too_narrow ||
-      device.clusters[0][static_cast<size_t>(cluster_size(schedule) - 1)] == 0) {
-    return std::nullopt;
-  }
-  if (splits_through_scratch(schedule)) schedule.scratch_bytes = 4 * split * shape.m * shape.n;
-  schedule.stages = choose_stages(shape, schedule, device);
+      schedule.tile_n == kGroupRows && shape.n > schedule.tile_n &&
+      (schedule.tile_m > 128 ||
+       (schedule.tile_m > 64 ? 2 * schedule.split : 1) * tiles > 2 * device.processors);
+  const int room = device.clusters[0][static_cast<size_t>(cluster_size(schedule) - 1)];
+  if (tiles > kMaxIndex || too_narrow || room == 0) return std::nullopt;
+  schedule.scratch_bytes = row_sum_bytes(shape);
+  if (splits_through_scratch(schedule))
+    schedule.scratch_bytes += 4 * schedule.split * shape.m * shape.n;
+  if (schedule.stages == 0) schedule.stages = choose_stages(shape, schedule, device);
   const Layout layout = make_layout(shape, schedule);
+  const int64_t part_columns = int64_t{ceil_div(layout.steps, layout.parts)} * kPromotionColumns;
+  const bool may_wrap =
+      shape.quantized && !is_fp8(shape.byte_codes()) && part_columns > kMostIntegerColumns;
   if (schedule.stages < 2 || layout.shared_bytes > device.block_shared_bytes ||
-      split > layout.steps)
+      schedule.split > layout.steps || may_wrap)
     return std::nullopt;
-  const Load load = load_for(schedule, layout, device, layout.shared_bytes);
+  const Load load = load_for(shape, schedule, layout, device, layout.shared_bytes);
   schedule.resident = load.together;
   // A block that has a processor to itself stays, so that its ring never runs dry.
   const bool stays = stores_directly(shape, schedule) && load.together == 1;
-  schedule.blocks = stays ? std::min<int64_t>(tiles, device.processors) : tiles * split;
+  schedule.blocks =
+      stays ? std::min<int64_t>(layout.clusters, room) << layout.paired : tiles * schedule.split;
+  if (stays) schedule.buffered_rows = choose_buffered_rows(shape, device, schedule);
   schedule.cost_us = cost_us(shape, device, schedule, layout, load);
   return schedule;
+}
+
+namespace {
+
+void search_tile(const Shape& shape, const Device& device, Schedule schedule,
+                 std::optional<Schedule>& best) {
+  const int64_t tiles = ceil_div(shape.m, schedule.tile_m) * ceil_div(shape.n, schedule.tile_n);
+  const auto consider = [&](int64_t split) {
+    schedule.split = static_cast<int>(split);
+    keep_cheaper(best, estimate(shape, device, schedule));
+  };
+  const int64_t most_useful =
+      std::max(int64_t{Device::kMostResident} * device.processors / tiles,
+               shape.quantized ? 1 + shape.k / (kMostIntegerColumns - kPromotionColumns) : 1);
+  for (int split = 1; split <= std::min<int64_t>(most_useful, Device::kLargestCluster); ++split)
+    consider(split);
+  const int64_t filling = std::min(device.processors / tiles, kMostParts);
+  if (shape.has_scratch && filling > Device::kLargestCluster) consider(filling);
+  schedule.paired = true;
+  if (schedule.tile_m >= kTallTile && shape.stores_pairs && shape.n > schedule.tile_n) consider(1);
 }
 
 std::optional<Schedule> search(const Shape& shape, const Device& device) {
   std::optional<Schedule> best;
   for (const int tile_m : kTileHeights) {
-    if (!has_tile(shape.instance(), tile_m) || (tile_m < 128 && 8 * tile_m <= shape.m)) continue;
-    for (int groups = 1; groups <= max_groups(tile_m); ++groups) {
-      const int64_t tiles =
-          ceil_div<int64_t>(shape.m, tile_m) * ceil_div<int64_t>(shape.n, groups * kGroupRows);
-      const auto consider = [&](int64_t split) {
-        const auto schedule =
-            estimate(shape, device, tile_m, groups * kGroupRows, static_cast<int>(split));
-        if (schedule) keep_cheaper(best, *schedule);
-      };
-      const int64_t most_useful = int64_t{Device::kMostResident} * device.processors / tiles;
-      for (int split = 1; split <= std::clamp<int64_t>(most_useful, 1, Device::kLargestCluster);
-           ++split)
-        consider(split);
-      const int64_t filling = std::min(device.processors / tiles, kMostParts);
-      if (shape.has_scratch && filling > Device::kLargestCluster) consider(filling);
+    const bool exists =
+        shape.quantized ? has_tile(shape.byte_codes(), tile_m) : has_tile(shape.instance(), tile_m);
+    if (!exists || (tile_m < 128 && 8 * tile_m <= shape.m)) continue;
+    for (int groups = 1; groups <= variant_of(shape, tile_m).max_groups(); ++groups) {
+      search_tile(shape, device,
+                  {.variant = shape.line, .tile_m = tile_m, .tile_n = groups * kGroupRows}, best);
     }
     if (tile_m >= shape.m) break;
   }
   return best;
+}
+
+std::optional<Schedule> schedule(const Problem& p, std::optional<Shape> shape, const Device& device,
+                                 int64_t scratch_limit) {
+  if (!shape || !device.has_wgmma || shape->m > kMaxIndex || has_overlapping_rows(p.x) ||
+      std::max({2 * p.x.row_stride, 2 * p.y.row_stride, p.w.row_stride_bits / 8}) > kMaxMapPitch ||
+      row_sum_bytes(*shape) > scratch_limit) {
+    return std::nullopt;
+  }
+  shape->has_scratch = true;
+  const auto best = remembered<search>(*shape, device);
+  if (!best || best->scratch_bytes <= scratch_limit) return best;
+  shape->has_scratch = false;
+  return remembered<search>(*shape, device);
 }
 
 }  // namespace
@@ -192,51 +181,12 @@ std::optional<Schedule> search(const Shape& shape, const Device& device) {
 
 std::optional<Schedule> schedule_wgmma(const Problem& p, const Device& device,
                                        int64_t scratch_limit) {
-  auto shape = shape_of(p);
-  if (!shape || !device.has_wgmma || shape->m > wgmma::kMaxIndex || has_overlapping_rows(p.x) ||
-      std::max(2 * p.x.row_stride, p.w.row_stride_bits / 8) > kMaxMapPitch) {
-    return std::nullopt;
-  }
-  shape->has_scratch = true;
-  const auto best = remembered<wgmma::search>(*shape, device);
-  if (!best || best->scratch_bytes <= scratch_limit) return best;
-  shape->has_scratch = false;
-  return remembered<wgmma::search>(*shape, device);
+  return wgmma::schedule(p, shape_of(p), device, scratch_limit);
 }
 
-Status run_wgmma(const Problem& p, const Schedule& schedule, const Device& device,
-                 const Context& context) {
-  using namespace wgmma;
-  const Shape shape = shape_of(p, schedule.variant);
-  const auto tile_m = static_cast<int>(schedule.tile_m);
-  Layout layout = make_layout(shape, schedule);
-  layout.factors = factor_layout(p.w);
-  if (stores_directly(shape, schedule))
-    layout.clusters = std::min(layout.clusters, static_cast<uint32_t>(schedule.blocks));
-  const DeviceScope scope(context.device);
-  BITROOF_TRY(scope.status());
-  // That keeps memory pages open on a long stream, but delays the first stage of a short one.
-  const bool fetches_ahead = layout.code_bytes >= 128 && layout.split == 1;
-  CUtensorMap x_map;
-  CUtensorMap code_map;
-  BITROOF_TRY(encode_map({p.x.data, 2, shape.m, shape.k, 2 * p.x.row_stride,
-                          layout.m_shares.count(0), kBoxColumns, 2 * kBoxColumns},
-                         x_map));
-  BITROOF_TRY(encode_map({p.w.codes, 1, shape.n, ceil_div<int64_t>(shape.k * shape.bits, 8),
-                          p.w.row_stride_bits / 8, layout.n_shares.count(0), layout.code_pitch,
-                          swizzle_bytes(shape.instance().codes, tile_m), fetches_ahead},
-                         code_map));
-  Entry& entry = p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(shape.line, tile_m)
-                                           : find_entry<BITROOF_F16>(shape.line, tile_m);
-  const LaunchShape grid{int64_t{layout.clusters} * layout.parts, block_threads(schedule),
-                         layout.shared_bytes, layout.split, schedule.resident};
-  if (!splits_through_scratch(schedule))
-    return launch(entry, grid, device, context, p, layout, x_map, code_map);
-
-  const Problem parts{
-      p.w, p.x, {context.scratch, BITROOF_F32, layout.parts * shape.m, shape.n, shape.n, 1}, {}};
-  BITROOF_TRY(launch(entry, grid, device, context, parts, layout, x_map, code_map));
-  return add_parts(p, static_cast<const float*>(context.scratch), layout.parts, device, context);
+std::optional<Schedule> schedule_wgmma_8bit(const Problem& p, const Device& device,
+                                            int64_t scratch_limit) {
+  return wgmma::schedule(p, quantized_shape_of(p), device, scratch_limit);
 }
 
 }  // namespace bitroof::cuda

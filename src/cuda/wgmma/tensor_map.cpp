@@ -29,12 +29,10 @@ Status encode_map(const BoxedMatrix& matrix, CUtensorMap& map) {
   const std::array<cuuint32_t, 2> every_element{1, 1};
   const auto promotion = matrix.fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
                                               : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
-  const CUresult result = encode(
-      &map,
-      matrix.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
-      const_cast<void*>(matrix.data), sizes.data(), &pitch, box.data(), every_element.data(),
-      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(matrix.swizzle_bytes), promotion,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<void*>(matrix.data), sizes.data(),
+             &pitch, box.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+             swizzle_of(matrix.swizzle_bytes), promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return BITROOF_OK;
   return fail(BITROOF_DEVICE_ERROR, "CUDA failed while describing a tensor: error %d",
               static_cast<int>(result));

@@ -9,11 +9,11 @@ namespace bitroof::cuda {
 
 inline constexpr int64_t kMaxMapPitch = (int64_t{1} << 40) - 16;
 
+// A matrix of bytes.
 struct BoxedMatrix {
   const void* data;
-  int element_bytes;  // 1 or 2
   int64_t rows, cols;
-  int64_t pitch;  // bytes, a multiple of 16
+  int64_t pitch;  // a multiple of 16
   int64_t box_rows, box_cols;
   int swizzle_bytes;           // 0, 32, 64 or 128
   bool fetches_ahead = false;  // L2 reads 256 bytes of a row at a time rather than 128
