@@ -4,7 +4,7 @@
 #include <array>
 #include <cstddef>
 
-#include "format/weight.h"
+#include "format/kernel.h"
 
 namespace bitroof::cpu {
 
@@ -32,15 +32,22 @@ enum class CodecKind : uint8_t {
   kWideTable,    // 5 to 8 bits
 };
 
-CodecKind codec_kind(const Weight& w);
+// Such scales can wait for the end of a sum.
+inline bool has_only_row_scales(const Weight& w) { return !is_grouped(w) && !has_shift(w); }
+
+// Whether a whole row's sum is an integer, which floats would round along the way.
+inline bool has_integer_sums(const Problem& problem) {
+  return problem.x.dtype == BITROOF_I8 && !is_grouped(problem.w);
+}
 
 // What a codec needs to know of one weight. Tables of under 16 entries repeat up to 16, so that a
 // lookup may ignore the bits above its code.
 struct CodeTable {
-  // Unsigned integers of up to 4 bits decode to code - center.
-  explicit CodeTable(const Weight& w, float center = 0);
+  // For a product with x. Unsigned integers of up to 4 bits decode to code - center.
+  explicit CodeTable(const Weight& w, const Matrix& x = {}, float center = 0);
 
   CodecKind kind;
+  float step;  // that every scale is to be multiplied by
   int bits;
   int sign_bit;  // of a signed integer code, else 0
   alignas(64) std::array<float, 256> values;
@@ -51,6 +58,24 @@ struct CodeTable {
 // Copies `count` codes, from code k of row n on, to the start of `out`, and zeroes the rest of it.
 void copy_codes(const Weight& w, int64_t n, int64_t k, int64_t count, uint8_t* out,
                 int64_t out_bytes);
+
+// Rows [n, n + rows) and columns [k, k + count) of W. k is a multiple of kBlock.
+struct Patch {
+  int64_t n, rows, k, count;
+};
+
+// `reach` bytes from the start of one row of the patch: in place if that is allowed and possible,
+// or else in `copy`, padded with zeros.
+inline const uint8_t* readable_codes(const Weight& w, const Patch& patch, int64_t row,
+                                     int64_t reach, uint8_t* copy, bool allow_in_place) {
+  const auto bit = static_cast<uint64_t>((patch.n + row) * w.row_stride_bits + patch.k * w.bits);
+  const auto byte = static_cast<int64_t>(bit / 8);
+  if (allow_in_place && bit % 8 == 0 && byte + reach <= w.code_bytes) [[likely]] {
+    return static_cast<const uint8_t*>(w.codes) + byte;
+  }
+  copy_codes(w, patch.n + row, patch.k, patch.count, copy, reach);
+  return copy;
+}
 
 // Whether each half block has one scale, and a block of two scales is two whole groups.
 inline bool groups_fit_blocks(const Weight& w) {

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "cuda/kernels.h"
+#include "cuda/tiled/kernels.h"
 
 namespace bitroof::cuda {
 
@@ -16,9 +17,11 @@ const Backend& backend() {
 #endif
       Kernel{"cuda_widened", schedule_widened, run_widened},
       Kernel{"cuda_general", schedule_general, run_general},
+      Kernel{"tiled_cuda", schedule_tiled, run_tiled, false},
+      Kernel{"any_layout_cuda", schedule_any_layout, run_any_layout, false},
   };
   static constexpr Backend kBackend{kKernels,        describe,   prepare,
-                                    prepare_cost_us, dequantize, align_codes};
+                                    prepare_cost_us, dequantize, kSlabCopier};
   return kBackend;
 }
 

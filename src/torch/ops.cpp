@@ -2,13 +2,14 @@
 // implementations, and bitroof/autograd.py their gradients.
 #include <torch/csrc/stable/library.h>
 
-#include <atomic>
+#include <algorithm>
 #include <optional>
 #include <string>
+#include <utility>
 
+#include "context.h"
 #include "describe.h"
 #include "errors.h"
-#include "torch_cuda.h"
 
 namespace bitroof::binding {
 namespace {
@@ -24,6 +25,10 @@ class Stack {
   T take() {
     return stable::to<T>(*next_++);
   }
+  // Saturates, so that a wild number cannot wrap into a valid one.
+  int32_t small_int() {
+    return static_cast<int32_t>(std::clamp<int64_t>(take<int64_t>(), INT32_MIN, INT32_MAX));
+  }
   Tensor tensor() { return Tensor(take<AtenTensorHandle>()); }
   Tensor optional_tensor() {
     return Tensor(take<std::optional<AtenTensorHandle>>().value_or(nullptr));
@@ -33,100 +38,62 @@ class Stack {
             optional_tensor(),   optional_tensor(), optional_tensor(),
             optional_tensor(),   optional_tensor(), optional_tensor()};
   }
+  TransformArguments transform() {
+    return {optional_tensor(), optional_tensor(), small_int(), take<int64_t>()};
+  }
 
  private:
   StableIValue* next_;
 };
 
-using GetStream = AOTITorchError (*)(int32_t device_index, void** stream);
-
-GetStream cuda_stream_getter() {
-  static const auto getter =
-      reinterpret_cast<GetStream>(find_in_torch_cuda("aoti_torch_get_current_cuda_stream"));
-  return getter;
-}
-
-bool has_cuda_kernels() {
-  return *bitroof_cuda_architectures() != '\0' && cuda_stream_getter() != nullptr;
-}
-
-std::atomic<const char*> forced_kernel = nullptr;
-
-void parallel_for(void* failed, int64_t count, ParallelFunc body, void* closure) {
-  if (torch_parallel_for(0, count, 1, body, closure) != AOTI_TORCH_SUCCESS) {
-    *static_cast<bool*>(failed) = true;
-  }
-}
-
-// Torch's current stream or its threads, for one call on one device.
-class Context {
- public:
-  explicit Context(Device device) {
-    context_.size = sizeof(context_);
-    context_.kernel = forced_kernel.load(std::memory_order_relaxed);
-    if (device.type == aoti_torch_device_type_cpu()) {
-      uint32_t threads = 1;
-      torch_get_num_threads(&threads);
-      context_.parallel_for = parallel_for;
-      context_.pool = &threads_failed_;
-      context_.threads = static_cast<int32_t>(threads);
-      return;
-    }
-    context_.backend = BITROOF_CUDA;
-    context_.device = device.index;
-    if (device.type != aoti_torch_device_type_cuda() || !has_cuda_kernels() ||
-        cuda_stream_getter()(device.index, &context_.stream) != AOTI_TORCH_SUCCESS) {
-      fail("RuntimeError", "could not get torch's current stream on ", to_string(device));
-    }
-  }
-  Context(const Context&) = delete;
-  Context& operator=(const Context&) = delete;
-
-  bitroof_context* get() { return &context_; }
-
-  void finish(bitroof_status status) const {
-    check(status);
-    if (threads_failed_) fail("RuntimeError", "torch could not run the kernel on its threads");
-  }
-
- private:
-  bitroof_context context_{};
-  bool threads_failed_ = false;
+// The arguments that linear, linear_out, plan and check_linear share, in their order.
+struct CallArguments {
+  Tensor x, bias;
+  std::optional<int32_t> out_dtype;
+  std::optional<int64_t> scratch_limit;
+  WeightArguments weight;
+  int32_t activations = BITROOF_ACTIVATIONS_FLOAT;
+  int32_t input_act = BITROOF_INPUT_ACT_NONE;
+  Tensor x_scale{};
 };
 
-// x as a matrix, by way of a copy if its rows are unevenly spaced.
-bitroof_matrix describe_input(Tensor& x, Device device) {
-  if (const auto rows = describe_rows("x", x, device)) return *rows;
-  x = x.contiguous_copy();
-  return describe_contiguous("x", x.leading_sizes(), x.sizes().back(), x.dtype(), x.data());
+CallArguments take_call(Stack& stack) {
+  return {stack.tensor(),
+          stack.optional_tensor(),
+          stack.take<std::optional<int32_t>>(),
+          stack.take<std::optional<int64_t>>(),
+          stack.weight(),
+          stack.small_int(),
+          stack.small_int(),
+          stack.optional_tensor()};
 }
 
-// The arguments that linear, linear_out, plan and check_linear share.
 class Call {
  public:
-  explicit Call(Stack& stack)
-      : x_(stack.tensor()),
-        bias_(stack.optional_tensor()),
-        out_dtype_(stack.take<std::optional<int32_t>>()),
-        scratch_limit_(
-            stack.take<std::optional<int64_t>>().value_or(BITROOF_DEFAULT_SCRATCH_LIMIT)),
-        tensors_(stack.weight()),
-        device_(tensors_.codes.device()),
-        weight_(describe_weight(tensors_)) {
-    if (scratch_limit_ < 0) {
-      fail("ValueError", "scratch_limit must not be negative, got ", scratch_limit_);
-    }
+  explicit Call(CallArguments&& given)
+      : given_(std::move(given)),
+        device_(given_.weight.codes.device()),
+        weight_(describe_weight(given_.weight)) {
     args_.size = sizeof(args_);
-    args_.x = describe_input(x_, device_);
-    args_.bias = describe_bias(bias_, device_);
-    args_.y = describe_contiguous("out_dtype", x_.leading_sizes(), weight_.n,
-                                  out_dtype_.value_or(x_.dtype()), nullptr);
+    args_.activations = given_.activations;
+    args_.input_act = given_.input_act;
+    if (scratch_limit() < 0) {
+      fail("ValueError", "scratch_limit must not be negative, got ", scratch_limit());
+    }
+    if (given_.x_scale) {
+      args_.x = describe_row_codes(given_.x, device_);
+      args_.x_scale = describe_row_scales(given_.x_scale, given_.x.leading_sizes(), device_);
+    } else {
+      args_.x = describe_input(given_.x, device_);
+    }
+    args_.bias = describe_bias(given_.bias, device_);
+    args_.y = describe_result(given_.x.leading_sizes(), weight_.n, out_dtype());
   }
 
   void write_to(const Tensor& out) {
-    args_.y = describe_out(out, x_.leading_sizes(), device_);
-    if (out_dtype_ && *out_dtype_ != out.dtype()) {
-      fail("TypeError", "out must have out_dtype, ", dtype_name(*out_dtype_), ", got ",
+    args_.y = describe_out(out, given_.x.leading_sizes(), device_);
+    if (given_.out_dtype && *given_.out_dtype != out.dtype()) {
+      fail("TypeError", "out must have out_dtype, ", dtype_name(*given_.out_dtype), ", got ",
            dtype_name(out.dtype()));
     }
   }
@@ -144,7 +111,7 @@ class Call {
     const bitroof_plan plan = plan_in(context);
     Tensor y;
     if (allocate) {
-      y = Tensor::empty(x_.leading_sizes(), weight_.n, out_dtype_.value_or(x_.dtype()), device_);
+      y = Tensor::empty(given_.x.leading_sizes(), weight_.n, out_dtype(), device_);
       args_.y.data = y.mutable_data();
     }
     // Torch reuses memory in stream order, so the scratch may be freed before the kernel has run.
@@ -163,41 +130,47 @@ class Call {
  private:
   bitroof_plan plan_in(Context& context) const {
     bitroof_plan plan{sizeof(plan), nullptr, 0};
-    check(bitroof_plan_linear(context.get(), &weight_, &args_, scratch_limit_, &plan));
+    check(bitroof_plan_linear(context.get(), &weight_, &args_, scratch_limit(), &plan));
     return plan;
   }
 
-  // Initialized in this order, which is the order of the stack.
-  Tensor x_;
-  Tensor bias_;
-  std::optional<int32_t> out_dtype_;
-  int64_t scratch_limit_;
-  WeightArguments tensors_;
+  [[nodiscard]] int64_t scratch_limit() const {
+    return given_.scratch_limit.value_or(BITROOF_DEFAULT_SCRATCH_LIMIT);
+  }
+  [[nodiscard]] int32_t out_dtype() const { return given_.out_dtype.value_or(given_.x.dtype()); }
+
+  CallArguments given_;
   Device device_;
   bitroof_weight weight_;
   bitroof_linear_args args_{};
 };
 
 void linear(Stack stack, StableIValue* results) {
-  results[0] = stable::from(Call(stack).run(true).release());
+  results[0] = stable::from(Call(take_call(stack)).run(true).release());
+}
+
+// Each argument costs about 0.2 µs to cross the dispatcher, so the commonest call has a short form.
+void plain_linear(Stack stack, StableIValue* results) {
+  Call call({stack.tensor(), stack.optional_tensor(), {}, {}, stack.weight()});
+  results[0] = stable::from(call.run(true).release());
 }
 
 void linear_out(Stack stack, StableIValue* /*results*/) {
   const Tensor out = stack.tensor();
-  Call call(stack);
+  Call call(take_call(stack));
   call.write_to(out);
   call.run(false);
 }
 
 void plan(Stack stack, StableIValue* results) {
-  const bitroof_plan chosen = Call(stack).plan();
+  const bitroof_plan chosen = Call(take_call(stack)).plan();
   results[0] = stable::from(std::string(chosen.kernel));
   results[1] = stable::from(chosen.scratch_bytes);
 }
 
 void check_linear(Stack stack, StableIValue* /*results*/) {
   const Tensor out = stack.optional_tensor();
-  Call call(stack);
+  Call call(take_call(stack));
   if (out) call.write_to(out);
   call.validate();
 }
@@ -223,12 +196,9 @@ void dequantize(Stack stack, StableIValue* results) {
 
 void transform(Stack stack, StableIValue* results) {
   Tensor x = stack.tensor();
-  const Tensor gather = stack.optional_tensor();
-  const Tensor column_scale = stack.optional_tensor();
-  const auto rotation = stack.take<int64_t>();
-  const auto block = stack.take<int64_t>();
+  const TransformArguments tensors = stack.transform();
   const Device device = x.device();
-  const bitroof_transform steps = describe_transform(gather, column_scale, rotation, block, device);
+  const bitroof_transform steps = describe_transform(tensors, device);
   const bitroof_matrix source = describe_input(x, device);
   Tensor out = Tensor::empty(x.leading_sizes(), source.cols, x.dtype(), device);
   const bitroof_matrix matrix = describe_out(out, x.leading_sizes(), device);
@@ -237,15 +207,76 @@ void transform(Stack stack, StableIValue* results) {
   results[0] = stable::from(out.release());
 }
 
+// Gives codes [..., k] and scales [..., 1]. The codes' rows are aligned, as tuned kernels need.
+void quantize_rows(const Tensor& x, int64_t k, const bitroof_transform& transform,
+                   bitroof_quantize_args args, StableIValue* results) {
+  constexpr int64_t kRowAlignment = 16;
+  const int64_t pitch = (k + kRowAlignment - 1) / kRowAlignment * kRowAlignment;
+  const int32_t dtype = args.activations == BITROOF_ACTIVATIONS_FP8
+                            ? aoti_torch_dtype_float8_e4m3fn()
+                            : aoti_torch_dtype_int8();
+  const Device device = x.device();
+  Tensor codes = Tensor::empty_rows(x.leading_sizes(), k, pitch, dtype, device);
+  Tensor scales = Tensor::empty(x.leading_sizes(), 1, aoti_torch_dtype_float32(), device);
+  args.size = sizeof(args);
+  args.codes = describe_row_codes(codes, device);
+  args.scale = describe_row_scales(scales, x.leading_sizes(), device);
+  Context context(device);
+  context.finish(bitroof_quantize_activations(context.get(), &transform, &args));
+  results[0] = stable::from(codes.release());
+  results[1] = stable::from(scales.release());
+}
+
+void quantize_activations(Stack stack, StableIValue* results) {
+  Tensor x = stack.tensor();
+  const WeightArguments tensors = stack.weight();
+  const bitroof_weight weight = describe_weight(tensors);
+  bitroof_linear_args product{};
+  product.size = sizeof(product);
+  product.activations = stack.small_int();
+  product.input_act = stack.small_int();
+  product.x = describe_input(x, tensors.codes.device());
+  product.y = describe_result(x.leading_sizes(), weight.n, x.dtype());
+  check(bitroof_validate(&weight, &product));
+  bitroof_quantize_args args{};
+  args.x = product.x;
+  args.input_act = product.input_act;
+  args.activations = product.activations;
+  quantize_rows(x, weight.k, weight.transform, args, results);
+}
+
+void quantize_with_levels(Stack stack, StableIValue* results) {
+  Tensor x = stack.tensor();
+  const TransformArguments steps = stack.transform();
+  const Tensor boundaries = stack.tensor();
+  const Tensor levels = stack.tensor();
+  bitroof_quantize_args args{};
+  args.epsilon = static_cast<float>(stack.take<double>());
+  args.x = describe_input(x, x.device());
+  describe_levels(boundaries, levels, x.device(), args);
+  quantize_rows(x, args.x.cols, describe_transform(steps, x.device()), args, results);
+}
+
+void codebook(Stack stack, StableIValue* results) {
+  const auto k = stack.take<int64_t>();
+  const int32_t bits = stack.small_int();
+  Tensor centroids = Tensor::empty({}, int64_t{1} << std::clamp(bits, 0, 8),
+                                   aoti_torch_dtype_float64(), {aoti_torch_device_type_cpu(), -1});
+  check(bitroof_codebook(k, bits, static_cast<double*>(centroids.mutable_data())));
+  results[0] = stable::from(centroids.release());
+}
+
 void kernel_name(Stack stack, StableIValue* results) {
-  const char* name = bitroof_kernel_name(static_cast<int32_t>(stack.take<int64_t>()));
+  const char* name = bitroof_kernel_name(stack.small_int());
   results[0] = stable::from(std::string(name != nullptr ? name : ""));
 }
 
 void force_kernel(Stack stack, StableIValue* /*results*/) {
-  const auto row = static_cast<int32_t>(stack.take<int64_t>());
-  forced_kernel = row < 0 ? nullptr : bitroof_kernel_name(row);
+  const int32_t row = stack.small_int();
+  Context::force_kernel(row < 0 ? nullptr : bitroof_kernel_name(row));
 }
+
+void plan_as(Stack stack, StableIValue* /*results*/) { Context::plan_as(stack.small_int()); }
 
 void cuda_architectures(Stack /*stack*/, StableIValue* results) {
   results[0] = stable::from(std::string(bitroof_cuda_architectures()));
@@ -262,10 +293,13 @@ void boxed(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
 
 void add_kernels(stable::StableLibrary& library) {
   library.impl("linear", boxed<linear>);
+  library.impl("plain_linear", boxed<plain_linear>);
   library.impl("linear_out", boxed<linear_out>);
   library.impl("plan", boxed<plan>);
   library.impl("dequantize", boxed<dequantize>);
   library.impl("transform", boxed<transform>);
+  library.impl("quantize_activations", boxed<quantize_activations>);
+  library.impl("quantize_with_levels", boxed<quantize_with_levels>);
 }
 
 }  // namespace
@@ -276,9 +310,13 @@ STABLE_TORCH_LIBRARY(bitroof, library) {
       "str layout, Tensor codes, Tensor scale, Tensor? shift=None, Tensor? table=None, "
       "Tensor? gather=None, Tensor? column_scale=None, Tensor? coarse_scale=None, "
       "Tensor? coarse_shift=None";
-  const std::string call =
-      "Tensor x, Tensor? bias, ScalarType? out_dtype, int? scratch_limit, " + weight;
+  const std::string steps = ", int activations=0, int input_act=0";
+  const std::string call = "Tensor x, Tensor? bias, ScalarType? out_dtype, int? scratch_limit, " +
+                           weight + steps + ", Tensor? x_scale=None";
+  const std::string transformed =
+      "Tensor x, Tensor? gather, Tensor? column_scale, int rotation, int block";
   library.def(("linear(" + call + ") -> Tensor").c_str());
+  library.def(("plain_linear(Tensor x, Tensor? bias, " + weight + ") -> Tensor").c_str());
   library.def(("differentiable_linear(" + call + ") -> Tensor").c_str());
   library.def(("linear_out(Tensor(a!) out, " + call + ") -> ()").c_str());
   library.def(("plan(" + call + ") -> (str, int)").c_str());
@@ -286,9 +324,14 @@ STABLE_TORCH_LIBRARY(bitroof, library) {
   library.def(("check_weight(" + weight + ") -> ()").c_str());
   library.def(("dequantize(" + weight + ") -> Tensor").c_str());
   library.def(("input_gradient(Tensor grad, " + weight + ") -> Tensor").c_str());
+  library.def(("transform(" + transformed + ") -> Tensor").c_str());
   library.def(
-      "transform(Tensor x, Tensor? gather, Tensor? column_scale, int rotation, int block) "
-      "-> Tensor");
+      ("quantize_activations(Tensor x, " + weight + steps + ") -> (Tensor, Tensor)").c_str());
+  library.def(("quantize_with_levels(" + transformed +
+               ", Tensor boundaries, Tensor levels, float epsilon) -> (Tensor, Tensor)")
+                  .c_str());
+  library.def("codebook(int k, int bits) -> Tensor");
+  library.def("plan_as(int architecture) -> ()");
   library.def("kernel_name(int row) -> str");
   library.def("force_kernel(int row) -> ()");
   library.def("cuda_architectures() -> str");
@@ -298,6 +341,8 @@ STABLE_TORCH_LIBRARY(bitroof, library) {
 STABLE_TORCH_LIBRARY_IMPL(bitroof, CompositeExplicitAutograd, library) {
   library.impl("check_linear", boxed<check_linear>);
   library.impl("check_weight", boxed<check_weight>);
+  library.impl("codebook", boxed<codebook>);
+  library.impl("plan_as", boxed<plan_as>);
   library.impl("kernel_name", boxed<kernel_name>);
   library.impl("force_kernel", boxed<force_kernel>);
   library.impl("cuda_architectures", boxed<cuda_architectures>);
