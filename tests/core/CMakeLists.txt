@@ -9,6 +9,7 @@ add_executable(core_tests
   layouts_test.cpp
   linear_test.cpp
   planner_test.cpp
+  quantize_weight_test.cpp
   quantized_test.cpp
   reference.cpp
   scalar_test.cpp)
