@@ -68,6 +68,11 @@ BITROOF_HOST_DEVICE constexpr CodeTraits traits_of(Codes codes) {
   }
 }
 
+// What a weight fills of its decoder's table.
+inline int used_table_bytes(Codes codes, int bits) {
+  return traits_of(codes).table_bytes >> (codes == Codes::kLookupAnyWidth ? 8 - bits : 0);
+}
+
 inline bool decodes(Codes codes, const Weight& w) {
   const int bits = traits_of(codes).bits;
   if (bits != 0 && bits != w.bits) return false;

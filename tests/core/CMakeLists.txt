@@ -14,6 +14,9 @@ add_executable(core_tests
 target_link_libraries(core_tests PRIVATE bitroof_core GTest::gtest_main Threads::Threads)
 if(BITROOF_CUDA_ARCHITECTURES)
   target_sources(core_tests PRIVATE cuda_planner_test.cpp)
+  if(TARGET bitroof_wgmma)
+    target_compile_definitions(core_tests PRIVATE BITROOF_WITH_WGMMA)
+  endif()
 endif()
 # The core's objects are linked in, so on Windows their functions are not imports.
 target_compile_definitions(core_tests PRIVATE BITROOF_BUILDING)

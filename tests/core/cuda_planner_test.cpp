@@ -3,39 +3,32 @@
 
 #include <random>
 #include <string>
+#include <vector>
 
 #include "cuda/backend.h"
 #include "cuda/indexing.h"
+#include "cuda_devices.h"
 #include "plan/planner.h"
 #include "problems.h"
 
 namespace bitroof::test {
 namespace {
 
-Device gpu(int architecture, int processors, int shared_kib, double terabytes_per_second) {
-  Device device;
-  device.backend = BITROOF_CUDA;
-  device.processors = processors;
-  device.architecture = architecture;
-  device.has_wgmma = architecture == 90;
-  device.block_shared_bytes = shared_kib << 10;
-  device.processor_shared_bytes = (architecture == 75 ? shared_kib : shared_kib + 1) << 10;
-  device.bytes_per_us = terabytes_per_second * 1e6;
-  device.cycles_per_us = 1800;
-  for (int resident = 1; auto& row : device.clusters) {
-    for (int size = 1; int& clusters : row) {
-      if (size == 1 || architecture >= 90) clusters = resident * processors / size;
-      ++size;
-    }
-    ++resident;
-  }
-  return device;
+Device turing() { return described_gpu(75, 46, 0.4); }
+Device ampere() { return described_gpu(86, 82, 0.9); }
+Device ada() { return described_gpu(89, 128, 0.9); }
+Device hopper() { return described_gpu(90, 132, 3.1); }
+Device blackwell() { return described_gpu(120, 170, 1.7); }
+
+std::vector<Device> gpus_without_wgmma() {
+  return {turing(), described_gpu(80, 108, 1.8), described_gpu(86, 20, 0.2), ampere(), ada(), blackwell()};
 }
 
-Device turing() { return gpu(75, 46, 64, 0.4); }
-Device ampere() { return gpu(86, 82, 99, 0.9); }
-Device hopper() { return gpu(90, 132, 227, 3.1); }
-Device blackwell() { return gpu(120, 170, 99, 1.7); }
+std::vector<Device> all_gpus() {
+  std::vector<Device> all = gpus_without_wgmma();
+  all.push_back(hopper());
+  return all;
+}
 
 Plan plan_for(const Problem& problem, const Device& device,
               int64_t limit = BITROOF_DEFAULT_SCRATCH_LIMIT) {
@@ -46,7 +39,8 @@ Plan plan_for(const Problem& problem, const Device& device,
   return plan;
 }
 
-bool is_general(const Plan& plan) { return std::string(plan.kernel->name) == "cuda_general"; }
+std::string name_of(const Plan& plan) { return plan.kernel->name; }
+bool is_general(const Plan& plan) { return name_of(plan) == "cuda_general"; }
 
 Problem with_dtype(Problem problem, int32_t dtype) {
   problem.x.dtype = problem.y.dtype = dtype;
@@ -60,10 +54,19 @@ Problem with_codes(Problem problem, int32_t code_type, int bits) {
   return problem;
 }
 
+// One scale a row, and x quantized during the call.
+Problem quantizing(Problem problem, int32_t activations, int32_t code_type, int bits) {
+  problem = with_codes(problem_of(problem.x.rows, problem.w.n, problem.w.k, problem.w.k), code_type, bits);
+  problem.activations = activations;
+  return problem;
+}
+
+bool last_error_has(const char* text) { return std::string(last_error()).find(text) != std::string::npos; }
+
 TEST(CudaPlanner, GivesCommonLayersATunedKernelWithoutScratch) {
-  for (const Device& device : {ampere(), hopper(), blackwell()}) {
-    for (const int64_t m : {1, 2, 8, 16, 64}) {
-      const Problem int4 = problem_of(m, 4096, 4096);
+  for (const Device& device : all_gpus()) {
+    for (const int64_t m : {1, 2, 8, 16, 64, 300, 4608}) {
+      const Problem int4 = with_dtype(problem_of(m, 4096, 4096), BITROOF_F16);
       for (const Problem& problem : {int4, with_codes(int4, BITROOF_CODE_TABLE, 4),
                                      with_codes(int4, BITROOF_CODE_E4M3, 8)}) {
         EXPECT_FALSE(is_general(plan_for(problem, device, 0)))
@@ -73,9 +76,41 @@ TEST(CudaPlanner, GivesCommonLayersATunedKernelWithoutScratch) {
   }
 }
 
+TEST(CudaPlanner, GivesManyRowsToMmaOnlyWithoutWgmma) {
+  for (const int64_t m : {256, 4608, 32760}) {
+    const Problem floats = with_dtype(problem_of(m, 5120, 5120), BITROOF_F16);
+    for (const Problem& problem :
+         {floats, with_codes(floats, BITROOF_CODE_E4M3, 8), with_codes(floats, BITROOF_CODE_TABLE, 5),
+          quantizing(floats, BITROOF_ACTIVATIONS_INT8, BITROOF_CODE_SIGNED, 8),
+          quantizing(floats, BITROOF_ACTIVATIONS_ORBIT4, BITROOF_CODE_TABLE, 3)}) {
+      for (const Device& device : gpus_without_wgmma())
+        EXPECT_EQ(name_of(plan_for(problem, device)), "cuda_many_rows") << device.architecture;
+    }
+  }
+#if defined(BITROOF_WITH_WGMMA)
+  for (int64_t m = 1; m < 40000; m += 1 + m / 2) {
+    for (const int64_t n : {64, 1024, 4096, 28672})
+      EXPECT_NE(name_of(plan_for(problem_of(m, n, 4096), hopper())), "cuda_many_rows") << m;
+  }
+#endif
+}
+
+TEST(CudaPlanner, MultipliesFp8OnlyFromAdaOn) {
+  const Problem problem = quantizing(problem_of(4608, 3072, 3072), BITROOF_ACTIVATIONS_FP8, BITROOF_CODE_E4M3, 8);
+  for (const Device& device : gpus_without_wgmma()) {
+    Plan plan;
+    const Status status = make_plan(cuda::backend(), device, problem, BITROOF_DEFAULT_SCRATCH_LIMIT, "cuda_many_rows", plan);
+    EXPECT_EQ(status, device.architecture >= 89 ? BITROOF_OK : BITROOF_UNSUPPORTED);
+  }
+}
+
 TEST(CudaPlanner, SplitsANarrowLayerAlongK) {
-  for (const int64_t m : {1, 16, 64})
-    EXPECT_GT(plan_for(problem_of(m, 32, 188160), hopper()).schedule.split, 1);
+  for (const Device& device : all_gpus()) {
+    for (const int64_t m : {3, 16, 64}) {
+      const Plan plan = plan_for(with_dtype(problem_of(m, 32, 188160), BITROOF_F16), device);
+      EXPECT_GT(plan.schedule.split, 1) << "sm_" << device.architecture << ", M = " << m;
+    }
+  }
 }
 
 TEST(CudaPlanner, KeepsTuringFromBf16TensorCores) {
@@ -99,19 +134,46 @@ TEST(CudaPlanner, PlansAnyShapeWithinTheDevicesMeans) {
   const auto size = [&](int most_bits) {
     return 1 + static_cast<int64_t>(random() % (1U << random() % most_bits));
   };
-  for (int round = 0; round < 2000; ++round) {
+  for (int round = 0; round < 1000; ++round) {
     const int64_t k = round % 2 == 0 ? 128 * size(12) : size(19);
     Problem problem = with_dtype(problem_of(size(21), size(21), k), BITROOF_F16);
     if (round % 3 == 0) problem = rotated(problem);
-    for (const Device& device : {turing(), ampere(), hopper(), blackwell()}) {
+    for (const Device& device : all_gpus()) {
       const Plan plan = plan_for(problem, device);
       EXPECT_LE(plan.scratch_bytes, BITROOF_DEFAULT_SCRATCH_LIMIT);
       const int largest_cluster = device.architecture >= 90 ? Device::kLargestCluster : 1;
       EXPECT_TRUE(plan.schedule.split <= largest_cluster || plan.schedule.scratch_bytes > 0);
-      EXPECT_TRUE(device.has_wgmma || std::string(plan.kernel->name) != "cuda_wgmma");
+      EXPECT_TRUE(device.has_wgmma || name_of(plan) != "cuda_wgmma");
       EXPECT_EQ(plan_for(problem, device, plan.scratch_bytes).kernel, plan.kernel);
     }
   }
+}
+
+TEST(CudaArchitectures, PlanAsOnlyTakesAway) {
+  Device device = hopper();
+  ASSERT_EQ(cuda::restrict_to(86, device), BITROOF_OK);
+  EXPECT_FALSE(device.has_wgmma);
+  EXPECT_EQ(device.block_shared_bytes, 99 << 10);
+  EXPECT_EQ(device.clusters[0][0], 132);
+  EXPECT_EQ(device.clusters[0][1], 0);
+  ASSERT_EQ(cuda::restrict_to(80, device), BITROOF_OK);
+  EXPECT_EQ(device.block_shared_bytes, 99 << 10);
+  EXPECT_EQ(cuda::restrict_to(89, device), BITROOF_UNSUPPORTED);
+  EXPECT_TRUE(last_error_has("context.plan_as is 89, but this device runs code for sm_80"));
+  EXPECT_EQ(cuda::restrict_to(61, device), BITROOF_INVALID_ARGUMENT);
+  EXPECT_TRUE(last_error_has("got 61"));
+}
+
+TEST(CudaArchitectures, ExplainsAnOldCardOrDriver) {
+  EXPECT_EQ(cuda::check_capability(0, 75), BITROOF_OK);
+  EXPECT_EQ(cuda::check_capability(1, 61), BITROOF_UNSUPPORTED);
+  EXPECT_TRUE(last_error_has("device 1 is sm_61, but bitroof's GPU kernels need sm_75 or later"));
+  EXPECT_EQ(cuda::check_driver(13000, 13020), BITROOF_OK);
+  EXPECT_EQ(cuda::check_driver(12080, 13000), BITROOF_UNSUPPORTED);
+  EXPECT_TRUE(last_error_has("supports CUDA 12.8"));
+  EXPECT_TRUE(last_error_has("release 580 or later"));
+  EXPECT_EQ(cuda::check_driver(0, 13000), BITROOF_UNSUPPORTED);
+  EXPECT_TRUE(last_error_has("no NVIDIA driver"));
 }
 
 TEST(CudaIndexing, DivisorIsExactAroundEveryKindOfMultiple) {

@@ -6,7 +6,7 @@ set(kernels
   add_parts.cu sum_rows.cu gemv/kernel.cu few_rows/bf16.cu few_rows/f16.cu
   many_rows/bf16.cu many_rows/f16.cu many_rows/bytes.cu)
 set(sources
-  api/checks.cpp format/status.cpp cuda/architectures.cpp
+  format/status.cpp cuda/architectures.cpp
   cuda/gemv/schedule.cpp cuda/few_rows/schedule.cpp cuda/many_rows/schedule.cpp)
 list(TRANSFORM kernels PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
@@ -17,7 +17,7 @@ target_include_directories(emulator_tests PRIVATE
   . ../core ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(emulator_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(emulator_tests PRIVATE GTest::gtest_main)
-# A fortified longjmp refuses to change stacks.
+# A fortified longjmp refuses to change stacks, and CUDA's headers take the name "half".
 target_compile_options(emulator_tests PRIVATE
-  -O1 -U_FORTIFY_SOURCE -fno-strict-aliasing -Wno-unknown-pragmas)
+  -O1 -U_FORTIFY_SOURCE -fno-strict-aliasing -Wno-unknown-pragmas -Wno-shadow)
 add_test(NAME emulator_tests COMMAND emulator_tests)

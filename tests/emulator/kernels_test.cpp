@@ -3,7 +3,6 @@
 
 #include <cmath>
 
-#include "api/checks.h"
 #include "cuda/byte_codes.h"
 #include "cuda/gemv/layout.h"
 #include "cuda/kernels.h"
@@ -75,12 +74,12 @@ struct Case {
 
   // Nothing, if the kernel declines.
   std::optional<Schedule> run(const Kernel& kernel, const Device& device, int64_t limit) const {
-    const bitroof_weight weight = w.describe();
-    bitroof_linear_args args{sizeof(args), x.matrix(), y.matrix(), bias.vector(), 0, 0,
-                             x_scale.vector()};
-    args.x.cols = w.k;
-    Problem problem{};
-    EXPECT_EQ(check_linear(&weight, &args, problem), BITROOF_OK) << last_error();
+    Problem problem{w.describe(), x.matrix(), y.matrix(), bias.vector(), x_scale.vector()};
+    problem.x.cols = w.k;
+    for (Grid* grid : {&problem.w.scale, &problem.w.shift}) {
+      if (grid->group_rows == 0 || grid->group_rows > w.n) grid->group_rows = w.n;
+      if (grid->group_cols == 0 || grid->group_cols > w.k) grid->group_cols = w.k;
+    }
     const auto schedule = kernel.schedule(problem, device, limit);
     if (!schedule) return std::nullopt;
     const Guarded scratch(round_up<int64_t>(schedule->scratch_bytes, 16));

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   constexpr int kChunk = chunk_columns(kCodes);
   constexpr int kSpans = spans_per_chunk({kCodes, kInstanceSpan});
   const uint32_t table = ptx::dynamic_shared();
-  const uint32_t ring = table + traits_of(kCodes).table_bytes;
+  const uint32_t ring = table + layout.ring_offset;
   const Weight& w = p.w;
   const Work work = find_work<kTileM>(p, layout);
   const int first_k = work.first_step * kChunk << layout.k_warps_log2;

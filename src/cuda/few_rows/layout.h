@@ -54,7 +54,7 @@ struct Layout {
   int steps;         // stages of K in all; no fewer than there are parts
   int stages;        // in the ring
   CopyLayout codes, x;
-  int x_offset, stage_bytes;
+  int ring_offset, x_offset, stage_bytes;
   int sum_offset, sum_pitch;
   int shared_bytes;
   FactorLayout factors;

@@ -17,9 +17,12 @@ int cluster_size(const Schedule& schedule) {
 
 int64_t count_n_tiles(const Shape& shape, const Schedule& schedule, const Device& device) {
   const int64_t tiles = ceil_div(shape.n, schedule.tile_n);
+  if (shape.m > schedule.tile_m || schedule.split > 2) return tiles;
   // Shorter tiles can give every processor the same number of blocks.
-  const int64_t round = device.clusters[0][static_cast<size_t>(cluster_size(schedule) - 1)] * cluster_size(schedule) / schedule.split;
-  if (shape.m > schedule.tile_m || 2 * tiles <= round || schedule.split > 2) return tiles;
+  const int64_t round = schedule.scratch_bytes > 0
+                            ? ceil_div(device.processors, schedule.split)
+                            : device.clusters[0][static_cast<size_t>(schedule.split - 1)];
+  if (2 * tiles <= round) return tiles;
   return std::min(round_up(tiles, round), shape.n);
 }
 
@@ -51,10 +54,10 @@ Layout make_layout(const Shape& shape, const Schedule& schedule, const Device& d
   layout.x = make_copy_layout(2 * columns, 2 * columns + (reads_whole_words(shape.instance()) ? 64 : 16), columns / 8);
   layout.x_offset = tile_n * layout.codes.pitch;
   layout.stage_bytes = layout.x_offset + rows_m * layout.x.pitch;
-  const int ring = traits_of(codes).table_bytes;
+  layout.ring_offset = used_table_bytes(codes, shape.bits);
   const int ring_end =
-      ring + std::min(layout.stages, ceil_div(layout.steps, schedule.split)) * layout.stage_bytes;
-  layout.sum_offset = split == 1 ? ring : ring_end + 16;  // after the barrier
+      layout.ring_offset + std::min(layout.stages, ceil_div(layout.steps, schedule.split)) * layout.stage_bytes;
+  layout.sum_offset = split == 1 ? layout.ring_offset : ring_end + 16;  // after the barrier
   layout.sum_pitch = 4 * (tile_n / split + 4);
   layout.shared_bytes =
       std::max(ring_end, layout.sum_offset + k_warps * split * rows_m * layout.sum_pitch);

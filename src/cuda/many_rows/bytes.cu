@@ -15,7 +15,6 @@ class ByteProduct {
   using Sum = std::conditional_t<kIsFp8, float, int>;
   static constexpr int kInputBits = 8;
   static constexpr int kCodeBits = traits_of(kCodes).bits;
-  static constexpr int kTableBytes = traits_of(kCodes).table_bytes;
   static constexpr int kInputRows = 16;  // in one read
 
   struct Weights {

@@ -15,7 +15,6 @@ class FloatProduct {
   using Sum = float;
   static constexpr int kInputBits = 16;
   static constexpr int kCodeBits = traits_of(kCodes).bits;
-  static constexpr int kTableBytes = traits_of(kCodes).table_bytes;
   static constexpr int kInputRows = 8;  // in one read
 
   struct Weights {

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(Product::Tile::kThreads, Product::Tile::kResid
     kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout) {
   using Tile = typename Product::Tile;
   const uint32_t table = ptx::dynamic_shared();
-  Ring<Tile, Product::kInputBits, Product::kCodeBits> ring(p, layout, table + Product::kTableBytes);
+  Ring<Tile, Product::kInputBits, Product::kCodeBits> ring(p, layout, table + layout.ring_offset);
   Work work = Tile::find_work(p, layout, blockIdx.x);
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();

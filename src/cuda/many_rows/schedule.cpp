@@ -22,12 +22,13 @@ struct Operands {
 };
 
 // With quantized inputs, a Shape's line is its ByteCodes.
-Operands operands_of(bool quantized, int line, const Device& device) {
+Operands operands_of(bool quantized, const Shape& shape, const Device& device) {
   if (!quantized) {
-    const Instance& instance = kInstances[static_cast<size_t>(line)];
-    return {traits_of(instance.codes), 2, instance.span, 2 * device.mma_cycles};
+    CodeTraits traits = traits_of(shape.instance().codes);
+    traits.table_bytes = used_table_bytes(shape.instance().codes, shape.bits);
+    return {traits, 2, shape.instance().span, 2 * device.mma_cycles};
   }
-  const auto codes = static_cast<ByteCodes>(line);
+  const auto codes = static_cast<ByteCodes>(shape.line);
   if (is_fp8(codes)) return {traits_of(codes), 1, 0, device.mma_cycles};
   return {traits_of(codes), 1, 0, device.int8_mma_cycles, kMostIntegerColumns};
 }
@@ -94,7 +95,7 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, const
 
 template <bool kQuantized>
 std::optional<Schedule> search(const Shape& shape, const Device& device) {
-  const Operands operands = operands_of(kQuantized, shape.line, device);
+  const Operands operands = operands_of(kQuantized, shape, device);
   const int64_t most_parts =
       shape.has_scratch ? std::min<int64_t>(ceil_div<int64_t>(shape.k, kPartColumns), kMostParts) : 1;
   std::optional<Schedule> best;
@@ -133,7 +134,8 @@ Layout make_layout(const Problem& p, const Schedule& schedule) {
   layout.items = layout.m_tiles * layout.n_tiles * schedule.split;
   layout.pieces = ceil_div(static_cast<int>(p.w.k), kPartColumns);
   layout.stages = schedule.stages;
-  layout.stores_runs = p.w.n % 4 == 0 && has_aligned_rows(p.y, 4 * dtype_bytes(p.y.dtype));
+  const bool usual_dtype = is_quantized(p.x) || p.y.dtype == p.x.dtype || p.y.dtype == BITROOF_F32;
+  layout.stores_runs = usual_dtype && p.w.n % 4 == 0 && has_aligned_rows(p.y, 4 * dtype_bytes(p.y.dtype));
   layout.factors = factor_layout(p.w);
   return layout;
 }
@@ -182,7 +184,8 @@ Status run_many_rows(const Problem& p, const Schedule& schedule, const Device& d
                  : p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(line, schedule.variant)
                                              : find_entry<BITROOF_F16>(line, schedule.variant);
   const TileShape& tile = kTileShapes[static_cast<size_t>(schedule.variant)];
-  const int shared = shared_bytes(operands_of(is_quantized(p.x), line, device), tile, schedule.stages);
+  const Operands operands = operands_of(is_quantized(p.x), shape_of(p, line), device);
+  const int shared = shared_bytes(operands, tile, schedule.stages);
   float* row_sums = nullptr;
   if (row_sum_bytes(p) > 0) {
     row_sums = static_cast<float*>(context.scratch) + (schedule.scratch_bytes - row_sum_bytes(p)) / sizeof(float);
@@ -190,6 +193,7 @@ Status run_many_rows(const Problem& p, const Schedule& schedule, const Device& d
   }
   return run_in_parts(p, schedule.split, device, context, [&](const Problem& parts) {
     Layout layout = make_layout(parts, schedule);
+    layout.ring_offset = operands.codes.table_bytes;
     layout.row_sums = row_sums;
     const LaunchShape grid{std::min<int64_t>(layout.items, schedule.blocks), tile.threads(), shared, 1, schedule.resident};
     return launch(entry, grid, device, context, parts, layout);
