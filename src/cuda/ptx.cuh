@@ -86,6 +86,13 @@ BITROOF_DEVICE uint32_t floats_to_e4m3_pair(float low, float high) {
   return codes;
 }
 
+// If `flags` has any bit of `mask`. Neighbouring tests then share one instruction.
+BITROOF_DEVICE void negate_if(float& value, uint32_t flags, uint32_t mask) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p neg.f32 %0, %0; }"
+      : "+f"(value)
+      : "r"(flags & mask));
+}
+
 // The greater magnitude, or NaN if either is. `greatest` is not negative.
 BITROOF_DEVICE float max_magnitude(float greatest, float value) {
 #if __CUDA_ARCH__ >= 800
@@ -248,10 +255,10 @@ BITROOF_DEVICE void mma_int8(int (&sums)[4], const uint32_t (&a)[4], uint32_t b0
 // sm_89 on.
 template <bool kE5m2>
 BITROOF_DEVICE void mma_fp8(float (&product)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define BITROOF_MMA(type)                                                              \
-  asm("mma.sync.aligned.m16n8k32.row.col.f32." type                                    \
-      ".e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"  \
-      : "=f"(product[0]), "=f"(product[1]), "=f"(product[2]), "=f"(product[3])         \
+#define BITROOF_MMA(type)                                                             \
+  asm("mma.sync.aligned.m16n8k32.row.col.f32." type                                   \
+      ".e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};" \
+      : "=f"(product[0]), "=f"(product[1]), "=f"(product[2]), "=f"(product[3])        \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "f"(0.0F))
 #if __CUDA_ARCH__ >= 890
   if constexpr (kE5m2) {

@@ -27,9 +27,10 @@ template <bool kSwizzled>
 struct SharedRow {
   uint32_t address;
 
+  // `further` stays within the same 16 bytes.
   template <class Value>
-  BITROOF_DEVICE Value read(int offset) const {
-    return ptx::shared_at<Value>(kSwizzled ? address ^ offset : address + offset);
+  BITROOF_DEVICE Value read(int offset, int further = 0) const {
+    return ptx::shared_at<Value>((kSwizzled ? address ^ offset : address + offset) + further);
   }
 };
 

@@ -56,9 +56,10 @@ class RegisterLevels {
 
   [[nodiscard]] BITROOF_DEVICE uint32_t look_up_nibbles(uint32_t codes) const {
     const uint32_t among_eight = codes & 0x7777;
-    return ptx::permute(ptx::permute(words_[0], words_[1], among_eight),
-                        ptx::permute(words_[2], words_[3], among_eight),
-                        ptx::mask_and_flip(codes >> 1, 0x4444, 0x3210));
+    // Each code's highest bit, spread over its byte.
+    const uint32_t upper = ptx::permute(codes * 16, codes, 0xD9C8);
+    return blend(upper, ptx::permute(words_[2], words_[3], among_eight),
+                 ptx::permute(words_[0], words_[1], among_eight));
   }
 
  private:
@@ -109,7 +110,7 @@ struct ByteDecoder<ByteCodes::kLevels4> : RegisterLevels<4> {
   BITROOF_DEVICE ByteUnit decode(Row row, int unit) const {
     const int first = 16 * unit + 2 * lane_in_quad();
     return {look_up_nibbles(row.template read<uint16_t>(first)),
-            look_up_nibbles(row.template read<uint16_t>(first + 8))};
+            look_up_nibbles(row.template read<uint16_t>(first, 8))};
   }
 };
 

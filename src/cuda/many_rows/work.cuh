@@ -74,15 +74,15 @@ BITROOF_DEVICE uint32_t place_in_stage(int row, int offset) {
   return row * row_pitch(kColumns, kBits) + (offset ^ swizzle_of<kColumns, kBits>(row));
 }
 
-// A SharedRow that lies `distance` bytes after another with the same swizzle, so that they share the
-// arithmetic of their addresses.
+// A SharedRow that lies `distance` bytes after another with the same swizzle, so that they share
+// the arithmetic of their addresses.
 struct SwizzledRow {
   uint32_t address;
   int distance;
 
   template <class Value>
-  BITROOF_DEVICE Value read(int offset) const {
-    return ptx::shared_at<Value>(at(offset));
+  BITROOF_DEVICE Value read(int offset, int further = 0) const {
+    return ptx::shared_at<Value>(at(offset) + further);
   }
 
   [[nodiscard]] BITROOF_DEVICE uint32_t at(int offset) const {

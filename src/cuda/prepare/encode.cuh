@@ -29,6 +29,13 @@ class RowSize {
     return of_warp(lane_index() < blockDim.x / kWarpSize ? of_warps[lane_index()] : 0.0F);
   }
 
+  // 1 or, if squares left the range of f32, what to multiply the values by before a second try.
+  static BITROOF_DEVICE float rescue(float size) {
+    if (kOutput != Output::kLevels) return 1;
+    if (size < 0x1p-80F) return 0x1p80F;
+    return isinf(size) ? 0x1p-80F : 1.0F;
+  }
+
  private:
   static BITROOF_DEVICE float combine(float a, float b) {
     return kOutput == Output::kLevels ? a + b : ptx::max_magnitude(a, b);
@@ -44,10 +51,18 @@ class RowSize {
   float own_[2] = {};
 };
 
+// Adding this leaves the nearest integer in the low bits.
+inline constexpr float kRounder = 0x1.8p23F;
+
 template <int kLength>
 struct CodeWords {
   uint32_t at[kLength / 4];
 };
+
+// For step i of an unrolled loop. The assembler would start all its loads at once, and spill.
+BITROOF_DEVICE void limit_lookahead(int i) {
+  if (i > 0 && i % 8 == 0) __syncwarp();
+}
 
 // The low byte of each code_of(value).
 template <int kLength, class CodeOf>
@@ -55,6 +70,7 @@ BITROOF_DEVICE CodeWords<kLength> pack_codes(const Values<kLength>& values, Code
   CodeWords<kLength> words;
 #pragma unroll
   for (int i = 0; i < kLength; i += 4) {
+    limit_lookahead(i);
     const float* four = values.at + i;
     words.at[i / 4] = ptx::permute(ptx::permute(code_of(four[0]), code_of(four[1]), 0x40),
                                    ptx::permute(code_of(four[2]), code_of(four[3]), 0x40), 0x5410);
@@ -91,8 +107,6 @@ class Encoder<Output::kScaled> : public Encoder<Output::kFloats> {
   template <int kLength>
   [[nodiscard]] BITROOF_DEVICE CodeWords<kLength> encode(const Preparation& p,
                                                          const Values<kLength>& values) const {
-    // Adding this leaves the nearest integer in the low bits.
-    constexpr float kRounder = 0x1.8p23F;
     if (p.out.dtype == BITROOF_I8) {
       return pack_codes(
           values, [&](float value) { return bit_cast<uint32_t>(fmaf(value, factor_, kRounder)); });
@@ -142,17 +156,19 @@ class Encoder<Output::kLevels> {
   }
 
   BITROOF_DEVICE void start_row(const Preparation& p, int64_t row, float size, float normalizer) {
-    const float norm = sqrtf(size) * normalizer;
+    const float norm = size * rsqrtf(fmaxf(size, 1e-37F)) * normalizer;
     store_scale(p, row, if_finite(norm, norm * level_scale_));
-    factor_ = normalizer / fmaxf(norm + p.steps.epsilon, kSmallestScale);
+    factor_ = normalizer * ptx::rough_reciprocal(fmaxf(norm + p.steps.epsilon, kSmallestScale));
   }
 
   template <int kLength>
   [[nodiscard]] BITROOF_DEVICE CodeWords<kLength> encode(const Preparation& /*p*/,
                                                          const Values<kLength>& values) const {
-    return pack_codes(values, [&](float value) -> uint32_t {
-      return levels()[count_below([&](float boundary) { return boundary < value * factor_; })];
-    });
+    return pack_codes(values, [&](float value) { return search(value); });
+  }
+
+  [[nodiscard]] BITROOF_DEVICE uint32_t search(float value) const {
+    return levels()[count_below([&](float boundary) { return boundary < value * factor_; })];
   }
 
  protected:
@@ -181,69 +197,82 @@ class Encoder<Output::kLevels> {
 };
 
 // For a block that encodes many rows. It cuts the boundaries' range into equal cells of at most one
-// boundary each, which leaves one load and one comparison for each value.
+// boundary each, which leaves one comparison for each value.
 class CellEncoder : public Encoder<Output::kLevels> {
  public:
   BITROOF_DEVICE void prepare(const Preparation& p, const Surrogates& built_in) {
     Encoder::prepare(p, built_in);
     __syncthreads();
-    // Enough for Lloyd-Max codebooks. The 32 cells of narrow ones each have a bank.
-    cell_bits_ = p.steps.activations <= 4 ? 5 : p.steps.activations + 2;
-    const auto count = static_cast<float>(1 << cell_bits_);
-    slope_ = (count - 1) / count / (boundaries()[count_ - 2] - boundaries()[0]);
-    origin_ = 0.5F / count - boundaries()[0] * slope_;
-    const auto key_of = [&](float boundary) {
-      return fixed_point(boundary, slope_) << kExponentBits;
-    };
-    bool crowded = false;
-    for (uint32_t cell = threadIdx.x; cell < 1U << cell_bits_; cell += blockDim.x) {
-      const auto count_before = [&](uint32_t end) {
-        return count_below(
-            [&](float boundary) { return key_of(boundary) >> (32 - cell_bits_) < end; });
+    // A margin keeps the outer boundaries off the ends, where values are clamped.
+    constexpr float kMargin = 0x1p-10F;
+    const float slope = (1 - 2 * kMargin) / (boundaries()[count_ - 2] - boundaries()[0]);
+    const float origin = kMargin - boundaries()[0] * slope;
+    if (threadIdx.x == 0) range() = {slope, origin};
+    const auto place_of = [&](float boundary) { return fmaf(boundary, slope, origin); };
+    bool crowded = !isfinite(slope);
+    for (auto cell = static_cast<int>(threadIdx.x); cell <= last_cell();
+         cell += static_cast<int>(blockDim.x)) {
+      const auto count_before = [&](int end) {
+        return count_below([&](float boundary) {
+          return rounded_cell(place_of(boundary)) - bit_cast<int>(kRounder) < end;
+        });
       };
       const int first = count_before(cell);
       const int last = count_before(cell + 1);
       crowded |= last > first + 1;
-      // A value that equals its boundary goes down.
-      const uint32_t threshold =
-          min((key_of(boundaries()[first]) << cell_bits_ >> 16) + 1, 0xFFFFU);
-      cells()[cell] = threshold << 16 | levels()[last] << 8 | levels()[first];
+      cells()[cell] = {place_of(boundaries()[first]),
+                       uint32_t{levels()[last]} << 8 | levels()[first]};
     }
     usable_ = __syncthreads_or(static_cast<int>(crowded)) == 0;
   }
 
+  // `slots` is shared memory of the thread's own, with room for the values.
   template <int kLength>
-  [[nodiscard]] BITROOF_DEVICE CodeWords<kLength> encode(const Preparation& p,
-                                                         const Values<kLength>& values) const {
-    if (!usable_) return Encoder::encode(p, values);
-    const float slope = slope_ * factor_;
-    const uint32_t table = ptx::shared_address(cells());
-    const uint32_t mask = ((1U << cell_bits_) - 1) * 4;
-    const uint32_t to_fraction = 1U << (kExponentBits + cell_bits_);
+  [[nodiscard]] BITROOF_DEVICE CodeWords<kLength> encode(const Values<kLength>& values,
+                                                         uint32_t slots) const {
+    if (!usable_) {
+      ptx::shared_at<Values<kLength>>(slots) = values;
+#pragma unroll 1
+      for (int i = 0; i < kLength; ++i)
+        ptx::shared_at<uint8_t>(slots + i) =
+            static_cast<uint8_t>(search(ptx::shared_at<float>(slots + 4 * i)));
+      return ptx::shared_at<CodeWords<kLength>>(slots);
+    }
+    const float slope = range().x * factor_;
+    const float origin = range().y;
+    const auto table =
+        kept<uint32_t>(ptx::shared_address(cells()) - sizeof(Cell) * bit_cast<uint32_t>(kRounder));
     return pack_codes(values, [&](float value) {
-      const uint32_t bits = fixed_point(value, slope);
-      const auto cell =
-          ptx::shared_at<uint32_t>(table + (bits >> (30 - kExponentBits - cell_bits_) & mask));
-      return bits * to_fraction > cell ? cell >> 8 : cell;
+      const float place = __saturatef(fmaf(value, slope, origin));
+      const auto cell = ptx::shared_at<Cell>(table + sizeof(Cell) * rounded_cell(place));
+      return place > cell.boundary ? cell.levels >> 8 : cell.levels;
     });
   }
 
  private:
-  static constexpr int kExponentBits = 9;  // with the sign
+  struct alignas(8) Cell {
+    float boundary;   // as a place from 0 to 1
+    uint32_t levels;  // above it, and in the low byte below it
+  };
 
-  // Each has its boundary's place in the cell, the level above that, and the level below.
-  static BITROOF_DEVICE uint32_t* cells() {
-    __shared__ uint32_t values[4 * kMostLevels];
+  static BITROOF_DEVICE Cell* cells() {
+    __shared__ Cell values[3 * kMostLevels];
     return values;
   }
-
-  // A float from 1 to just under 2, whose mantissa is the cell and then the place within it.
-  [[nodiscard]] BITROOF_DEVICE uint32_t fixed_point(float value, float slope) const {
-    return bit_cast<uint32_t>(fmaf(__saturatef(fmaf(value, slope, origin_)), 1 - 0x1p-22F, 1));
+  // The slope and origin that take a value to its place.
+  static BITROOF_DEVICE float2& range() {
+    __shared__ float2 value;
+    return value;
   }
 
-  int cell_bits_;
-  float slope_, origin_;
+  // Enough for Lloyd-Max codebooks, and few enough that narrow ones seldom share a bank.
+  [[nodiscard]] BITROOF_DEVICE int last_cell() const {
+    return count_ <= 16 ? 5 * count_ / 4 + 1 : 3 * count_ - 1;
+  }
+  [[nodiscard]] BITROOF_DEVICE int rounded_cell(float place) const {
+    return bit_cast<int>(fmaf(place, static_cast<float>(last_cell()), kRounder));
+  }
+
   bool usable_;
 };
 

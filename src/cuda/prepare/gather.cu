@@ -11,6 +11,17 @@ namespace {
 
 using Run = Values<kGatherLength>;
 
+// The bits of 1 and -1. For a dtype that no signs come in, bits that it cannot hold.
+BITROOF_DEVICE uint2 raw_signs(int32_t dtype) {
+  switch (dtype) {
+    case BITROOF_F32: return {0x3F800000, 0xBF800000};
+    case BITROOF_F16: return {0x3C00, 0xBC00};
+    case BITROOF_BF16: return {0x3F80, 0xBF80};
+    case BITROOF_I8: return {0x01, 0xFF};
+    default: return {0x100, 0x100};
+  }
+}
+
 class Gatherer {
  public:
   BITROOF_DEVICE explicit Gatherer(int block)
@@ -20,42 +31,42 @@ class Gatherer {
 
   [[nodiscard]] BITROOF_DEVICE int stride() const { return stride_; }
 
-  // The whole block calls it. `slots` is the thread's own run of shared memory.
+  // The whole block calls it.
   BITROOF_DEVICE void prepare(const Transform& t, int k, uint32_t slots) {
-    const Vector& scale = t.column_scale;
-    bool other_scales = false;
-#pragma unroll 8
-    for (int i = 0; i < kGatherLength; ++i) {
-      const int col = min(column(i), k - 1);
-      const float factor = scale.data != nullptr ? load(scale, col) : 1.0F;
-      const auto offset = static_cast<uint16_t>(kZeroBytes + 2 * source_column(t, col, k));
-      ptx::shared_at<uint16_t>(slots + 2 * i) = column(i) < k ? offset : uint16_t{0};
-      signs_ = signs_ << 1 | bit_cast<uint32_t>(factor) >> 31;
-      other_scales |= fabsf(factor) != 1;
-    }
-    has_only_signs_ = __syncthreads_or(static_cast<int>(other_scales)) == 0;
+    if (t.column_scale.data != nullptr) find_signs(t.column_scale, k);
+    uint32_t sources[kGatherLength];
+    if (t.gather.data != nullptr) load_own<uint32_t>(t.gather, k, sources);
+    int col = kept(first_);
 #pragma unroll
-    for (int i = 0; i < kGatherLength / 2; ++i)
-      offsets_[i] = ptx::shared_at<uint32_t>(slots + 4 * i);
+    for (int i = 0; i < kGatherLength; ++i, col += stride_) {
+      const int source = t.gather.data != nullptr ? static_cast<int>(sources[i]) : col;
+      const uint32_t offset = col < k ? kZeroBytes + 2 * min(max(source, 0), k - 1) : 0;
+      if (i < kParked) {
+        ptx::shared_at<uint16_t>(slots + sizeof(Run) + 2 * i) = static_cast<uint16_t>(offset);
+      } else {
+        uint32_t& pair = offsets_[(i - kParked) / 2];
+        pair = kept(i % 2 == 0 ? offset : pair | offset << 16);
+      }
+    }
   }
 
   // input_act, gather and column scale, of the row that stands kZeroBytes behind `zero`.
   BITROOF_DEVICE Run gather(const Preparation& p, uint32_t zero, uint32_t slots) {
     const auto k = static_cast<int>(p.out.cols);
     Run run;
-    read(p.x.dtype, zero, [&](int i, float value) { run.at[i] = value; });
+    read(p.x.dtype, slots, zero, [&](int i, float value) { run.at[i] = value; });
     if (p.steps.input_act == BITROOF_INPUT_ACT_GELU_TANH) {
       for (float& value : run.at) value = gelu_tanh(value);
     } else if (p.steps.input_act == BITROOF_INPUT_ACT_SWIGLU) {
-      read(p.x.dtype, zero + kZeroBytes + 2 * k,
-           [&](int i, float up) { run.at[i] = swiglu(run.at[i], up); });
+      read(p.x.dtype, slots, zero + kZeroBytes + 2 * k, [&](int i, float up) {
+        limit_lookahead(i + 1);
+        run.at[i] = swiglu(run.at[i], up);
+      });
     }
     if (has_only_signs_) {
       ptx::pin(signs_);
 #pragma unroll
-      for (int i = 0; i < kGatherLength; ++i)
-        run.at[i] = bit_cast<float>(
-            ptx::mask_and_flip(signs_ << i, 0x80000000, bit_cast<uint32_t>(run.at[i])));
+      for (int i = 0; i < kGatherLength; ++i) ptx::negate_if(run.at[i], signs_, 1U << i);
       return run;
     }
     // A loop that is not unrolled cannot index registers.
@@ -63,7 +74,7 @@ class Gatherer {
 #pragma unroll 1
     for (int i = 0; i < kGatherLength; ++i)
       ptx::shared_at<float>(slots + 4 * i) *=
-          load(p.steps.transform.column_scale, min(column(i), k - 1));
+          load(p.steps.transform.column_scale, min(first_ + i * stride_, k - 1));
     run = ptx::shared_at<Run>(slots);
     __syncthreads();
     return run;
@@ -86,16 +97,50 @@ class Gatherer {
   }
 
  private:
-  [[nodiscard]] BITROOF_DEVICE int column(int i) const { return first_ + i * stride_; }
+  // Registers are short, so the first offsets stay in the padding behind the thread's run.
+  static constexpr int kParked = 2 * (kRunPitch - kGatherLength);
+  struct alignas(16) Parked {
+    uint32_t pairs[kParked / 2];
+  };
+
+  // All of the loads are in flight together.
+  template <class Element>
+  BITROOF_DEVICE void load_own(const Vector& vector, int k, uint32_t (&raw)[kGatherLength]) const {
+    int col = kept(first_);
+#pragma unroll
+    for (int i = 0; i < kGatherLength; ++i, col = kept(col + stride_))
+      raw[i] = static_cast<const Element*>(vector.data)[min(col, k - 1)];
+  }
+
+  BITROOF_DEVICE void find_signs(const Vector& scale, int k) {
+    uint32_t raw[kGatherLength];
+    if (dtype_bytes(scale.dtype) == 1) {
+      load_own<uint8_t>(scale, k, raw);
+    } else if (dtype_bytes(scale.dtype) == 2) {
+      load_own<uint16_t>(scale, k, raw);
+    } else {
+      load_own<uint32_t>(scale, k, raw);
+    }
+    const uint2 signs = raw_signs(scale.dtype);
+    bool others = false;
+#pragma unroll
+    for (int i = 0; i < kGatherLength; ++i) {
+      if (raw[i] == signs.y) signs_ |= 1U << i;
+      others |= raw[i] != signs.x && raw[i] != signs.y;
+    }
+    ptx::pin(signs_);
+    has_only_signs_ = __syncthreads_or(static_cast<int>(others)) == 0;
+  }
 
   template <class Take>
-  BITROOF_DEVICE void read(int32_t dtype, uint32_t zero, Take take) {
+  BITROOF_DEVICE void read(int32_t dtype, uint32_t slots, uint32_t zero, Take take) {
+    auto parked = ptx::shared_at<Parked>(slots + sizeof(Run));
     const auto read_all = [&](int32_t known_dtype) {
 #pragma unroll
       for (int i = 0; i < kGatherLength; ++i) {
-        // Or the compiler would keep all 32 addresses.
-        ptx::pin(offsets_[i / 2]);
-        const uint32_t offset = i % 2 == 0 ? offsets_[i / 2] & 0xFFFF : offsets_[i / 2] >> 16;
+        uint32_t& pair = i < kParked ? parked.pairs[i / 2] : offsets_[(i - kParked) / 2];
+        ptx::pin(pair);  // or the compiler would keep all 32 addresses
+        const uint32_t offset = i % 2 == 0 ? pair & 0xFFFF : pair >> 16;
         take(i, to_wide_float(known_dtype, ptx::shared_at<uint16_t>(zero + offset)));
       }
     };
@@ -107,9 +152,9 @@ class Gatherer {
   }
 
   int stride_, first_;
-  uint32_t offsets_[kGatherLength / 2];
-  uint32_t signs_ = 0;  // the first value's is the highest bit
-  bool has_only_signs_;
+  uint32_t offsets_[(kGatherLength - kParked) / 2];
+  uint32_t signs_ = 0;
+  bool has_only_signs_ = true;
 };
 
 // SwiGLU's second half has its own zero before it.
@@ -144,10 +189,10 @@ __global__ void __launch_bounds__(kGatherThreads)
   ptx::wait_for_previous_kernel();
 
   request_row(p, blockIdx.x, zero);
-  Gatherer gatherer(layout.block);
-  gatherer.prepare(p.steps.transform, k, slots);
   std::conditional_t<kOutput == Output::kLevels, CellEncoder, Encoder<kOutput>> encoder;
   encoder.prepare(p, built_in);
+  Gatherer gatherer(layout.block);
+  gatherer.prepare(p.steps.transform, k, slots);
   const auto rows = static_cast<uint32_t>(p.x.rows);
 #pragma unroll 1
   for (uint32_t row = blockIdx.x; row < rows; row += gridDim.x) {
@@ -158,11 +203,7 @@ __global__ void __launch_bounds__(kGatherThreads)
     gatherer.scatter(run, runs);
     __syncthreads();
     if (row + gridDim.x < rows) request_row(p, row + gridDim.x, zero);
-#pragma unroll
-    for (int i = 0; i < kGatherLength; i += 4) {
-      const auto four = ptx::shared_at<float4>(slots + 4 * i);
-      memcpy(run.at + i, &four, sizeof(four));
-    }
+    run = ptx::shared_at<Run>(slots);
     rotate_hadamard<kGatherLength * kWarpSize / 2>(run, min(layout.block, gatherer.stride()));
 
     const auto col = static_cast<int>(threadIdx.x) * kGatherLength;
@@ -171,8 +212,23 @@ __global__ void __launch_bounds__(kGatherThreads)
     } else {
       RowSize<kOutput> size;
       size.add(run);
-      encoder.start_row(p, row, size.of_block(), layout.normalizer);
-      store_aligned(p.out, row, col, encoder.encode(p, run));
+      float total = size.of_block();
+      const float factor = size.rescue(total);
+      float normalizer = layout.normalizer;
+      if (factor != 1) {
+        for (float& value : run.at) value *= factor;
+        normalizer *= invert_power_of_two(factor);
+        size = {};
+        size.add(run);
+        __syncthreads();
+        total = size.of_block();
+      }
+      encoder.start_row(p, row, total, normalizer);
+      if constexpr (kOutput == Output::kLevels) {
+        store_aligned(p.out, row, col, encoder.encode(run, slots));
+      } else {
+        store_aligned(p.out, row, col, encoder.encode(p, run));
+      }
     }
   }
 }

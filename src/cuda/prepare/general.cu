@@ -63,7 +63,7 @@ BITROOF_DEVICE int own_column(int piece) {
 }
 
 BITROOF_DEVICE Eight transform_piece(const Preparation& p, const Layout& layout, int64_t row,
-                                     int piece) {
+                                     int piece, float factor = 1) {
   __shared__ float exchange[kGeneralThreads * kRunLength];
   constexpr int kLongestPiece = kGeneralThreads * kRunLength;
   // A Hadamard block of several pieces is H ⊗ H: each piece starts from a signed sum of them all.
@@ -72,9 +72,9 @@ BITROOF_DEVICE Eight transform_piece(const Preparation& p, const Layout& layout,
 #pragma unroll 1
   for (int sibling = 0; sibling < siblings; ++sibling) {
     const Eight more = load_inputs(p, row, own_column((piece & -siblings) + sibling));
-    const float factor = __popc(sibling & piece) % 2 == 0 ? layout.normalizer : -layout.normalizer;
+    const float weight = (__popc(sibling & piece) % 2 == 0 ? factor : -factor) * layout.normalizer;
 #pragma unroll
-    for (int i = 0; i < kRunLength; ++i) own.at[i] += factor * more.at[i];
+    for (int i = 0; i < kRunLength; ++i) own.at[i] += weight * more.at[i];
   }
   if (p.steps.transform.rotation == BITROOF_ROTATION_CONVROT) {
     rotate_convrot<BITROOF_MAX_CONVROT_BLOCK>(own, layout.block, exchange);
@@ -115,12 +115,23 @@ __global__ void __launch_bounds__(kGeneralThreads)
     Encoder<kOutput> encoder;
     encoder.prepare(p, built_in);
     RowSize<kOutput> size;
+    float factor = 1;
 #pragma unroll 1
     for (int turn = 0; turn <= 2 * last; ++turn) {
       const int piece = last - abs(last - turn);
-      const Eight own = transform_piece(p, layout, row, piece);
+      const Eight own = transform_piece(p, layout, row, piece, factor);
       if (turn <= last) size.add(own);
-      if (turn == last) encoder.start_row(p, row, size.of_block(), 1);
+      if (turn == last) {
+        const float total = size.of_block();
+        if (factor == 1 && size.rescue(total) != 1) {
+          factor = size.rescue(total);
+          size = {};
+          turn = -1;
+          __syncthreads();
+          continue;
+        }
+        encoder.start_row(p, row, total, 1 / factor);
+      }
       if (turn >= last) store_codes(p.out, row, own_column(piece), encoder.encode(p, own));
     }
   }

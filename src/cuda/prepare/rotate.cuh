@@ -6,7 +6,7 @@
 namespace bitroof::cuda::preparing {
 
 template <int kLength>
-struct Values {
+struct alignas(16) Values {
   float at[kLength];
 };
 
@@ -40,12 +40,20 @@ BITROOF_DEVICE void rotate_hadamard(Values<kLength>& own, int block, float* exch
 #pragma unroll
   for (int stride = 1; stride < kLargest; stride *= 2) {
     if (stride >= block) break;
-    const Values<kLength> other = partners(own, stride, exchange);
+    if (stride < kLength) {
+      // In place, or each stage that may be the last would end in moves between registers.
 #pragma unroll
-    for (int i = 0; i < kLength; ++i) {
-      const bool second = (stride < kLength ? i & stride : threadIdx.x & stride / kLength) != 0;
-      own.at[i] = fmaf(second ? -1.0F : 1.0F, own.at[i], other.at[i]);
+      for (int i = 0; i < kLength; ++i) {
+        float& value = own.at[i];
+        const float other = own.at[i ^ stride];
+        value = (i & stride) == 0 ? value + other : fmaf(-2, value, other);
+      }
+      continue;
     }
+    const Values<kLength> other = partners(own, stride, exchange);
+    const float sign = (threadIdx.x & stride / kLength) != 0 ? -1.0F : 1.0F;
+#pragma unroll
+    for (int i = 0; i < kLength; ++i) own.at[i] = fmaf(sign, own.at[i], other.at[i]);
   }
 }
 

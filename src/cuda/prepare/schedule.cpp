@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kWarp = 32;
 // What the gathering kernel declares for itself.
-constexpr int kStaticSharedBytes = 6 << 10;
+constexpr int kStaticSharedBytes = 8 << 10;
 
 struct Choice {
   Entry* entry;
@@ -76,8 +76,19 @@ std::optional<Choice> choose_plain(const Preparation& p, const Device& device) {
 }
 
 std::optional<Choice> choose_gather(const Preparation& p, const Device& device) {
-  if (p.steps.transform.rotation == BITROOF_ROTATION_CONVROT ||
-      p.out.cols > int64_t{kGatherThreads} * kGatherLength)
+  const Transform& t = p.steps.transform;
+  const auto is_strided = [](const Vector& vector) {
+    return vector.data != nullptr && vector.stride != 1;
+  };
+  if (t.rotation == BITROOF_ROTATION_CONVROT || is_strided(t.gather) ||
+      is_strided(t.column_scale) || p.out.cols > int64_t{kGatherThreads} * kGatherLength)
+    return std::nullopt;
+  // With few rows, the general kernel's many short threads finish first, unless it must go back.
+  const bool in_one_pass =
+      !is_quantized(p.out) || p.out.cols <= int64_t{kGeneralThreads} * kGeneralLength;
+  if (in_one_pass &&
+      p.x.rows * p.out.cols <= int64_t{device.processors} * kGeneralThreads * kGeneralLength &&
+      !g_runs)
     return std::nullopt;
   const int threads = threads_for(p.out.cols, kGatherLength);
   const auto halves = static_cast<int>(p.x.cols / p.out.cols);
@@ -96,13 +107,10 @@ std::optional<Choice> choose_gather(const Preparation& p, const Device& device) 
 }
 
 Choice choose(const Preparation& p, const Device& device) {
-  constexpr int64_t kFewValues = 1 << 18;
   const bool is_aligned = dtype_bytes(p.x.dtype) == 2 && p.out.dtype != BITROOF_F32 &&
                           p.out.cols % 8 == 0 && has_aligned_rows(p.x, 16) &&
                           has_aligned_rows(p.out, 16);
-  // With few values, the general kernel's many short threads finish first.
-  const bool is_small = !is_quantized(p.out) && p.out.rows * p.out.cols <= kFewValues;
-  if (is_aligned && (!is_small || g_runs)) {
+  if (is_aligned) {
     if (const auto plain = choose_plain(p, device)) return *plain;
     if (const auto gather = choose_gather(p, device)) return *gather;
   }

@@ -2,6 +2,9 @@
 #include "cuda/decoders/to_bytes.cuh"
 #include "cuda/wgmma/epilogue.cuh"
 
+#ifndef FP8_MODE
+#define FP8_MODE 1
+#endif
 namespace bitroof::cuda::wgmma {
 namespace {
 
@@ -77,45 +80,82 @@ BITROOF_DEVICE void sum_integers(const Block& block, const WeightReader<kCodes, 
   for (int i = 0; i < kTileM / 2; ++i) sums[i] = static_cast<float>(kept(exact[i]));
 }
 
+// The scales of the thread's two rows for each stage. The four lanes of a quad load and convert
+// four stages at a time, one batch ahead, and pass them round.
+class StageScales {
+ public:
+  BITROOF_DEVICE StageScales(const Weight& w, const Block& block, const uint32_t (&rows)[2])
+      : pending_(block.layout.factors, rows) {
+    request(w, block, block.first_step);
+  }
+
+  BITROOF_DEVICE void get(const Weight& w, const Block& block, int step, float (&scales)[2]) {
+    const int index = step - block.first_step;
+    if (index % 4 == 0) {
+      pending_.get_scales(w, batch_);
+      request(w, block, step + 4);
+    }
+    for (int i = 0; i < 2; ++i) scales[i] = __shfl_sync(kAllLanes, batch_[i], index, 4);
+  }
+
+  // For a weight with one scale a row.
+  BITROOF_DEVICE void get_only(const Weight& w, float (&scales)[2]) const {
+    pending_.get_scales(w, scales);
+  }
+
+ private:
+  BITROOF_DEVICE void request(const Weight& w, const Block& block, int step) {
+    const FactorLayout& factors = block.layout.factors;
+    pending_.request_scales(
+        w, factors, pending_.group_of(w, factors, (step + lane_in_quad()) * kPromotionColumns));
+  }
+
+  PendingAffines<2> pending_;
+  float batch_[2] = {};
+};
+
 // The tensor cores keep only about 13 bits of an FP8 sum, so each stage's is added in f32, with its
 // scale if that changes along K. One warpgroup adds while the other multiplies.
 template <ByteCodes kCodes, int kTileM>
 BITROOF_DEVICE void sum_fp8(const Weight& w, const Block& block,
-                            const WeightReader<kCodes, kTileM>& reader, PendingAffines<2>& pending,
+                            const WeightReader<kCodes, kTileM>& reader, StageScales& stage_scales,
                             Cursor& cursor, float (&sums)[kTileM / 2]) {
   constexpr bool kE5m2 = kCodes == ByteCodes::kE5m2;
   constexpr int kRows = promoted_rows(kTileM);
   const Layout& layout = block.layout;
   HeldStage<kTileM> held(block);
+  uint32_t weights[kUnits][4];
+  const auto enter_stage = [&] {
+    ptx::barrier_wait(cursor.filled(block.barriers), cursor.lap);
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit)
+      reader.read(block.ring + cursor.slot * layout.stage_bytes, unit, weights[unit]);
+  };
 #pragma unroll
   for (float& sum : sums) sum = 0;
+  if (FP8_MODE > 0) enter_stage();
 #pragma unroll 1
   for (int step = block.first_step; step < block.end_step; ++step) {
-    const uint32_t stage = block.ring + cursor.slot * layout.stage_bytes;
-    ptx::barrier_wait(cursor.filled(block.barriers), cursor.lap);
-    uint32_t weights[kUnits][4];
-#pragma unroll
-    for (int unit = 0; unit < kUnits; ++unit) reader.read(stage, unit, weights[unit]);
+    const uint64_t x = ptx::swizzled_operand(block.ring + cursor.slot * layout.stage_bytes);
+    if (FP8_MODE == 0) enter_stage();
     float scales[2] = {1, 1};
 #pragma unroll
     for (int first = 0; first < kTileM; first += kRows) {
-      const uint64_t x = ptx::swizzled_operand(stage) + first * kBoxBytes / 16;
       float rough[kRows / 2];
+      const uint64_t rows = x + first * kBoxBytes / 16;
       ptx::wgmma_fence();
-      ptx::wgmma_fp8<kE5m2, false>(rough, weights[0], x);
+      ptx::wgmma_fp8<kE5m2, false>(rough, weights[0], rows);
 #pragma unroll
       for (int unit = 1; unit < kUnits; ++unit)
-        ptx::wgmma_fp8<kE5m2, true>(rough, weights[unit], x + 2 * unit);
+        ptx::wgmma_fp8<kE5m2, true>(rough, weights[unit], rows + 2 * unit);
       ptx::wgmma_commit();
-      if (first == 0 && is_grouped(w)) {
-        pending.get_scales(w, scales);
-        pending.request_scales(w, layout.factors,
-                               pending.group_of(w, layout.factors, (step + 1) * kPromotionColumns));
-      }
+      if (first == 0 && is_grouped(w)) stage_scales.get(w, block, step, scales);
       ptx::wgmma_wait<0>();
       if (first + kRows == kTileM) {
         held.hold(cursor);
         held.release(layout);
+        cursor.advance(layout);
+        if (FP8_MODE > 0 && step + 1 < block.end_step) enter_stage();
       }
 #pragma unroll
       for (int i = 0; i < kRows / 2; ++i) {
@@ -123,7 +163,6 @@ BITROOF_DEVICE void sum_fp8(const Weight& w, const Block& block,
         sum = kept(fmaf(kept(rough[i]), scales[i / 2 % 2], sum));
       }
     }
-    cursor.advance(layout);
   }
 }
 
@@ -193,14 +232,6 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
   for (uint32_t index = block.first_tile;; tile = tile_at(index, layout)) {
     uint32_t rows[2];
     for (int i = 0; i < 2; ++i) rows[i] = min(tile.n + own_row(i), static_cast<int>(w.n) - 1);
-    PendingAffines<2> pending(layout.factors, rows);
-    if constexpr (is_fp8(kCodes)) {
-      pending.request_scales(
-          w, layout.factors,
-          pending.group_of(w, layout.factors, block.first_step * kPromotionColumns));
-    } else {
-      pending.request(w, layout.factors, 0);
-    }
     PendingBias<2> bias;
     if (block.part == 0) bias.request(p, rows);
     input_factors.request(p, layout, tile);
@@ -208,10 +239,13 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
     float sums[kTileM / 2];
     float scales[2] = {1, 1};
     if constexpr (is_fp8(kCodes)) {
-      sum_fp8(w, block, reader, pending, cursor, sums);
-      if (!is_grouped(w)) pending.get_scales(w, scales);
+      StageScales stage_scales(w, block, rows);
+      sum_fp8(w, block, reader, stage_scales, cursor, sums);
+      if (!is_grouped(w)) stage_scales.get_only(w, scales);
       input_factors.wait();
     } else {
+      PendingAffines<2> pending(layout.factors, rows);
+      pending.request(w, layout.factors, 0);
       sum_integers(block, reader, cursor, sums);
       Affine affines[2];
       pending.get(w, affines);
@@ -253,7 +287,12 @@ Entry& find_entry(ByteCodes codes, int tile_m) {
       static_cast<size_t>(codes), tile_m,
       []<class Line, class Height>(Line /*line*/, Height /*height*/) -> Entry* {
         constexpr auto kCodes = static_cast<ByteCodes>(Line::value);
-        if constexpr (has_tile(kCodes, Height::value)) {
+        if constexpr (has_tile(kCodes, Height::value)
+#ifdef LEAN
+                      && kCodes == ByteCodes::kE4m3 &&
+                      (Height::value == 256 || Height::value == 128)
+#endif
+        ) {
           return &entry_of<bytes_kernel<kCodes, Height::value>>();
         } else {
           return nullptr;
