@@ -49,6 +49,7 @@ target_include_directories(bitroof INTERFACE include)
 # The static CUDA runtime must not be confused with the host program's own.
 target_link_options(bitroof PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>")
 
+add_subdirectory(src/hosts)
 if(BITROOF_TORCH)
   add_subdirectory(src/torch)
 else()

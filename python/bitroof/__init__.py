@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from bitroof import hosts as hosts
     from bitroof import testing as testing
     from bitroof.checkpoints.loading import load as load
     from bitroof.checkpoints.saving import save as save
@@ -33,6 +34,7 @@ _EXPORTS = {
     "checkpoints.saving": ["save"],
     "convert": ["dequantize_model", "quantize_model"],
     "functional": ["Plan", "linear", "plan", "quantize_activations"],
+    "hosts": [],
     "module": ["Linear"],
     "ops": ["cuda_architectures"],
     "parallel": ["parallelize"],
@@ -42,7 +44,7 @@ _EXPORTS = {
     "transforms": ["ConvRot", "OrbitRotation", "Transform"],
     "weight": ["Weight"],
 }
-__all__ = ["testing", *(name for names in _EXPORTS.values() for name in names)]
+__all__ = ["hosts", "testing", *(name for names in _EXPORTS.values() for name in names)]
 
 
 def _import_exports() -> None:

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bitroof import tiles
+
 # bitroof_code_type and bitroof_rotation of bitroof.h.
 SIGNED, UNSIGNED, E4M3, E5M2, TABLE = range(1, 6)
 NO_ROTATION, CONVROT, HADAMARD = range(3)
@@ -26,7 +28,11 @@ SLAB_ELEMENTS = 1 << 21
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The scalar fields of bitroof_weight. A group size of 0 spans its dimension."""
+    """The scalar fields of bitroof_weight. A group size of 0 spans its dimension.
+
+    `order` is its `layout`. Only the operators take orders other than rows, and then `codes` is any
+    contiguous tensor of integers, and scales and shifts are [groups, N].
+    """
 
     n: int
     k: int
@@ -39,16 +45,38 @@ class Layout:
     coarse_cols: int = 0
     rotation: int = NO_ROTATION
     block: int = 0
+    order: int = tiles.ROWS
 
     @property
     def text(self) -> str:
-        """The operators' `layout`: one string crosses the dispatcher faster than eleven ints."""
-        return " ".join(str(getattr(self, field.name)) for field in dataclasses.fields(self))
+        return layout_text(*(getattr(self, field.name) for field in dataclasses.fields(self)))
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
     def parse(text: str) -> Layout:
         return Layout(*map(int, text.split()))
+
+
+def layout_text(
+    n: int,
+    k: int,
+    bits: int,
+    code_type: int,
+    group_rows: int = 0,
+    group_cols: int = 0,
+    shift_is_zero_point: int = 0,
+    coarse_rows: int = 0,
+    coarse_cols: int = 0,
+    rotation: int = NO_ROTATION,
+    block: int = 0,
+    order: int = tiles.ROWS,
+) -> str:
+    """The operators' `layout`: one string crosses the dispatcher faster than a dozen ints."""
+    text = (
+        f"{n} {k} {bits} {code_type} {group_rows} {group_cols} {shift_is_zero_point} "
+        f"{coarse_rows} {coarse_cols} {rotation} {block}"
+    )
+    return text if order == tiles.ROWS else f"{text} {order}"
 
 
 class Tensors(NamedTuple):
@@ -84,19 +112,42 @@ def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
 
 
-def slab_rows(k: int, elements: int = SLAB_ELEMENTS) -> int:
-    """A multiple of 8, so that every slab of a flat bit stream starts on a byte."""
-    return max(elements // k // 8, 1) * 8
+def largest_hadamard_block(k: int) -> int:
+    return min(k & -k, 1 << 16)  # BITROOF_MAX_HADAMARD_BLOCK
+
+
+def slab_rows(k: int, elements: int = SLAB_ELEMENTS, unit: int = 8) -> int:
+    """A multiple of `unit`. With 8, every slab of a flat bit stream starts on a byte."""
+    return max(elements // k // unit, 1) * unit
 
 
 def row_slabs(
     layout: Layout, tensors: Tensors, elements: int = SLAB_ELEMENTS
 ) -> Iterator[tuple[slice, Layout, Tensors]]:
-    """Cuts a weight into weights of about `elements` codes each."""
-    step = slab_rows(layout.k, elements)
+    """Cuts a weight into weights in rows, of about `elements` codes each."""
+    in_rows = layout.order == tiles.ROWS
+    step = slab_rows(layout.k, elements, 8 if in_rows else tiles.MARLIN_TILE_ROWS)
     for start in range(0, layout.n, step):
         rows = slice(start, min(start + step, layout.n))
-        yield rows, *_take_rows(layout, tensors, rows)
+        yield rows, *(_take_rows if in_rows else _copy_rows)(layout, tensors, rows)
+
+
+def _copy_rows(layout: Layout, tensors: Tensors, rows: slice) -> tuple[Layout, Tensors]:
+    count = rows.stop - rows.start
+
+    def take(grid: Tensor) -> Tensor:
+        if grid.shape[1] == 1:
+            return grid.T.expand(count, -1)
+        return tiles.factors_in_rows(layout.order, grid, rows)
+
+    slab = tensors._replace(
+        codes=tiles.codes_in_rows(
+            layout.order, tensors.codes, layout.n, layout.k, layout.bits, rows
+        ),
+        scale=take(tensors.scale),
+        shift=None if tensors.shift is None else take(tensors.shift),
+    )
+    return dataclasses.replace(layout, n=count, group_rows=1, order=tiles.ROWS), slab
 
 
 def _take_rows(layout: Layout, tensors: Tensors, rows: slice) -> tuple[Layout, Tensors]:

@@ -10,18 +10,18 @@ from typing import Any, NoReturn
 import torch
 
 
-def _load_library() -> None:
-    name = "bitroof_torch.dll" if sys.platform == "win32" else "libbitroof_torch.so"
+def library_path(stem: str) -> Path:
+    """One of the compiled libraries in the package."""
+    name = f"{stem}.dll" if sys.platform == "win32" else f"lib{stem}.so"
     # An editable install keeps the sources and the libraries in different folders.
     folders = [Path(folder) / "lib" for folder in sys.modules["bitroof"].__path__]
     for folder in folders:
         if (folder / name).is_file():
-            torch.ops.load_library(str(folder / name))
-            return
+            return folder / name
     raise ImportError(f"bitroof is not built: {name} is not in {folders[0]}. Run `pip install .`")
 
 
-_load_library()
+torch.ops.load_library(str(library_path("bitroof_torch")))
 
 linear = torch.ops.bitroof.linear.default
 plain_linear = torch.ops.bitroof.plain_linear.default  # linear without options

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bitroof import ops
-from bitroof.layout import CONVROT, HADAMARD, NO_ROTATION
+from bitroof.layout import CONVROT, HADAMARD, NO_ROTATION, largest_hadamard_block
 
 Rotation = Literal["convrot", "hadamard"]
 ROTATIONS: dict[Rotation | None, int] = {
@@ -17,8 +17,6 @@ ROTATIONS: dict[Rotation | None, int] = {
     "convrot": CONVROT,
     "hadamard": HADAMARD,
 }
-
-_MAX_HADAMARD_BLOCK = 1 << 16  # BITROOF_MAX_HADAMARD_BLOCK
 
 
 class Transform:
@@ -77,7 +75,7 @@ class OrbitRotation(Transform):
             gather=permutation,
             column_scale=signs.to(torch.int8),
             rotation="hadamard",
-            block=min(k & -k, _MAX_HADAMARD_BLOCK) if block is None else block,
+            block=largest_hadamard_block(k) if block is None else block,
         )
 
     @classmethod

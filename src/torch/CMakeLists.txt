@@ -16,6 +16,7 @@ find_library(torch_cpu_library torch_cpu PATHS "${torch_root}/lib" NO_DEFAULT_PA
 
 add_library(bitroof_torch MODULE context.cpp describe.cpp ops.cpp tensor.cpp)
 target_include_directories(bitroof_torch SYSTEM PRIVATE "${torch_root}/include")
+target_include_directories(bitroof_torch PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(bitroof_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(bitroof_torch PRIVATE bitroof "${torch_cpu_library}" ${CMAKE_DL_LIBS})
 # torch_cpu needs no search path: Python has loaded it before this library.

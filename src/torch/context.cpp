@@ -3,16 +3,17 @@
 #include <atomic>
 
 #include "errors.h"
-#include "torch_cuda.h"
+#include "format/loaded_library.h"
 
 namespace bitroof::binding {
 namespace {
 
 using GetStream = AOTITorchError (*)(int32_t device_index, void** stream);
 
+// Not linked, so that the binding also loads under CPU-only and ROCm builds of torch.
 GetStream cuda_stream_getter() {
-  static const auto getter =
-      reinterpret_cast<GetStream>(find_in_torch_cuda("aoti_torch_get_current_cuda_stream"));
+  static const auto getter = reinterpret_cast<GetStream>(find_in_loaded_library(
+      "torch_cuda.dll", "libtorch_cuda.so", "aoti_torch_get_current_cuda_stream"));
   return getter;
 }
 

@@ -39,6 +39,7 @@ constexpr uint32_t kSet = ((1U << kTypes) | ...);
 constexpr Types kFloats{kSet<BITROOF_F32, BITROOF_F16, BITROOF_BF16>,
                         "float32, float16 or bfloat16"};
 constexpr Types kBytes{kSet<BITROOF_I8, BITROOF_U8>, "uint8 or int8"};
+constexpr Types kWords{kBytes.set | kSet<BITROOF_I32>, "uint8, int8, int16 or int32"};
 constexpr Types kFactors{
     kFloats.set | kBytes.set | kSet<BITROOF_E4M3, BITROOF_E8M0>,
     "float32, float16, bfloat16, float8_e4m3fn, float8_e8m0fnu, int8 or uint8"};
@@ -139,8 +140,29 @@ void describe_codes(const Tensor& codes, bitroof_weight& w) {
   w.code_bytes += (w.n - 1) * pitch;
 }
 
+// Tiles arrive in words of any width.
+void describe_dense_codes(const Tensor& codes, bitroof_weight& w) {
+  check_placement("codes", codes, codes.device());
+  int64_t bytes = 2;
+  if (codes.dtype() != aoti_torch_dtype_int16())
+    bytes = checked_dtype("codes", codes.dtype(), kWords) == BITROOF_I32 ? 4 : 1;
+  int64_t count = 1;
+  for (size_t i = codes.sizes().size(); i-- > 0; count *= codes.sizes()[i]) {
+    if (count > 0 && codes.sizes()[i] > 1 && codes.strides()[i] != count)
+      fail("ValueError", "codes must be contiguous, got strides ", to_string(codes.strides()));
+  }
+  w.codes = codes.data();
+  w.code_bytes = count * bytes;
+}
+
+void transpose(bitroof_matrix& matrix) {
+  std::swap(matrix.rows, matrix.cols);
+  std::swap(matrix.row_stride, matrix.col_stride);
+}
+
+// `order` comes last, and may be left out.
 template <typename... Numbers>
-void parse_layout(const std::string& text, Numbers&... numbers) {
+void parse_layout(const std::string& text, int32_t& order, Numbers&... numbers) {
   const char* next = text.data();
   const char* end = next + text.size();
   const auto read = [&](auto& number) {
@@ -148,7 +170,7 @@ void parse_layout(const std::string& text, Numbers&... numbers) {
     next = stop == end ? end : stop + 1;
     return error == std::errc{};
   };
-  if (!(read(numbers) && ...) || next != end) {
+  if (!(read(numbers) && ...) || (next != end && !read(order)) || next != end) {
     fail("ValueError", "the weight's shape, bits and groups must be whole numbers, got ", text);
   }
 }
@@ -204,14 +226,19 @@ bitroof_weight describe_weight(const WeightArguments& weight) {
   Groups coarse;
   int32_t rotation = 0;
   int64_t block = 0;
-  parse_layout(weight.layout, w.n, w.k, w.bits, w.code_type, fine.rows, fine.cols,
+  parse_layout(weight.layout, w.layout, w.n, w.k, w.bits, w.code_type, fine.rows, fine.cols,
                w.shift_is_zero_point, coarse.rows, coarse.cols, rotation, block);
-  describe_codes(weight.codes, w);
+  const bool in_rows = w.layout == BITROOF_LAYOUT_ROWS;
+  (in_rows ? describe_codes : describe_dense_codes)(weight.codes, w);
   const Device device = weight.codes.device();
   w.table = describe_vector("centroids", weight.table, kCentroids, device);
   w.scale = describe_grid("scale", weight.scale, fine, device);
   w.shift = describe_grid(w.shift_is_zero_point != 0 ? "zero_point" : "shift", weight.shift, fine,
                           device);
+  if (!in_rows) {
+    transpose(w.scale.values);
+    transpose(w.shift.values);
+  }
   if (is_one_number(w.shift)) {
     const bitroof_matrix& one = w.shift.values;
     w.shift.values = {one.data, one.dtype, w.scale.values.rows, w.scale.values.cols, 0, 0};

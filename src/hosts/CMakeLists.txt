@@ -1,0 +1,10 @@
+add_library(wangp_int8 MODULE wangp_int8.cpp)
+target_include_directories(wangp_int8 PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(wangp_int8 PRIVATE bitroof ${CMAKE_DL_LIBS})
+set_target_properties(wangp_int8 PROPERTIES INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
+
+if(BITROOF_TORCH)
+  install(TARGETS wangp_int8 LIBRARY DESTINATION bitroof/lib)
+else()
+  install(TARGETS wangp_int8)
+endif()
