@@ -24,6 +24,7 @@ include(cmake/DetectCuda.cmake)
 add_library(bitroof_core OBJECT
   src/api/api.cpp
   src/api/checks.cpp
+  src/api/quantize_weight.cpp
   src/api/activation_checks.cpp
   src/api/weight_checks.cpp
   src/format/codebook.cpp
@@ -60,4 +61,7 @@ endif()
 if(BITROOF_TESTS)
   enable_testing()
   add_subdirectory(tests/core)
+  if(BITROOF_CUDA_ARCHITECTURES AND LINUX)
+    add_subdirectory(tests/emulator)
+  endif()
 endif()

@@ -11,9 +11,12 @@ const Backend& backend() {
   static constexpr std::array kKernels{
       Kernel{"cuda_gemv", schedule_gemv, run_gemv},
       Kernel{"cuda_few_rows", schedule_few_rows, run_few_rows},
+      Kernel{"cuda_many_rows", schedule_many_rows, run_many_rows},
 #if defined(BITROOF_WITH_WGMMA)
       Kernel{"cuda_wgmma", schedule_wgmma, run_wgmma},
+      Kernel{"cuda_wgmma_8bit", schedule_wgmma_8bit, run_wgmma},
 #endif
+      Kernel{"cuda_widened", schedule_widened, run_widened},
       Kernel{"cuda_general", schedule_general, run_general},
       Kernel{"tiled_cuda", schedule_tiled, run_tiled, false},
       Kernel{"any_layout_cuda", schedule_any_layout, run_any_layout, false},

@@ -42,6 +42,8 @@ struct Device {
   int processor_shared_bytes = 0;
   double bytes_per_us = 0;  // from device memory
   double cycles_per_us = 0;
+  // That one mma.sync takes on one of a processor's four tensor cores: of 16 bits, and of int8.
+  double mma_cycles = 0, int8_mma_cycles = 0;
   // clusters[r - 1][s - 1] clusters of s blocks fit at once, with r blocks on each processor.
   static constexpr int kMostResident = 5;
   static constexpr int kLargestCluster = 8;
@@ -63,7 +65,9 @@ struct Schedule {
   int stages = 0;
   int64_t blocks = 0;
   int warps = 0;
-  int resident = 0;  // blocks on each processor
+  int resident = 0;       // blocks on each processor
+  bool paired = false;    // two blocks share each tile of x
+  int buffered_rows = 0;  // of y, that wait in shared memory for the copy engine
 };
 
 template <class Choice>

@@ -9,12 +9,16 @@ add_executable(core_tests
   layouts_test.cpp
   linear_test.cpp
   planner_test.cpp
+  quantize_weight_test.cpp
   quantized_test.cpp
   reference.cpp
   scalar_test.cpp)
 target_link_libraries(core_tests PRIVATE bitroof_core GTest::gtest_main Threads::Threads)
 if(BITROOF_CUDA_ARCHITECTURES)
   target_sources(core_tests PRIVATE cuda_planner_test.cpp)
+  if(TARGET bitroof_wgmma)
+    target_compile_definitions(core_tests PRIVATE BITROOF_WITH_WGMMA)
+  endif()
 endif()
 # The core's objects are linked in, so on Windows their functions are not imports.
 target_compile_definitions(core_tests PRIVATE BITROOF_BUILDING)
