@@ -80,6 +80,7 @@ Status restrict_to(int architecture, Device& device) {
   }
   device.architecture = architecture;
   device.has_wgmma = device.has_wgmma && architecture == 90;
+  device.has_fp8_mma = device.has_fp8_mma && (architecture == 89 || architecture == 120);
   device.block_shared_bytes = std::min(device.block_shared_bytes, found->block_shared_kib << 10);
   device.processor_shared_bytes =
       std::min(device.processor_shared_bytes, found->processor_shared_kib << 10);

@@ -30,6 +30,7 @@ Status find_architecture(int ordinal, int capability, Device& device) {
   }
   device.architecture = code.ptxVersion;
   device.has_wgmma = capability == 90 && device.architecture == 90;
+  device.has_fp8_mma = device.architecture == 89 || device.architecture >= 100;
   return check(error, "loading the kernels");
 }
 

@@ -226,17 +226,16 @@ BITROOF_DEVICE void mma_int8(int (&sums)[4], const uint32_t (&a)[4], uint32_t b0
 #endif
 }
 
-// product[16 × 8] = a[16 × 32] · b[32 × 8], with b in e4m3 and a in e4m3 or e5m2. It starts from
-// zero, as these tensor cores keep too few bits of a running sum. The planner asks for it only from
-// sm_89 on.
+// The same with b in e4m3, and a in e4m3 or e5m2. The sums keep about 13 bits. The planner asks for
+// it only where Device::has_fp8_mma.
 template <bool kE5m2>
-BITROOF_DEVICE void mma_fp8(float (&product)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+BITROOF_DEVICE void mma_fp8(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #define BITROOF_MMA(type)                                                              \
   asm("mma.sync.aligned.m16n8k32.row.col.f32." type                                    \
-      ".e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"  \
-      : "=f"(product[0]), "=f"(product[1]), "=f"(product[2]), "=f"(product[3])         \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "f"(0.0F))
-#if __CUDA_ARCH__ >= 890
+      ".e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"  \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])         \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1000
   if constexpr (kE5m2) {
     BITROOF_MMA("e5m2");
   } else {

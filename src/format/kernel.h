@@ -38,6 +38,7 @@ struct Device {
 
   int architecture = 0;        // that the running code was compiled for: 80 is sm_80
   bool has_wgmma = false;      // the running code is sm_90a
+  bool has_fp8_mma = false;    // sm_89 or later, but not sm_90, which only imitates it
   int block_shared_bytes = 0;  // the most that one block may ask for
   int processor_shared_bytes = 0;
   double bytes_per_us = 0;  // from device memory

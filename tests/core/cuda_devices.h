@@ -12,7 +12,7 @@ inline Device described_gpu(int architecture, int processors, double terabytes_p
   device.backend = BITROOF_CUDA;
   device.processors = processors;
   device.architecture = 90;
-  device.has_wgmma = true;
+  device.has_wgmma = device.has_fp8_mma = true;
   device.block_shared_bytes = device.processor_shared_bytes = 1 << 20;
   device.bytes_per_us = terabytes_per_second * 1e6;
   device.cycles_per_us = 1800;

@@ -1,4 +1,7 @@
 // The many-row kernel's operands for int8 and e4m3 inputs.
+//
+// Integer sums are exact, and scaled at the end. FP8 tensor cores keep too few bits of a long sum,
+// so each stage's is scaled and added in f32; those scales may therefore change along K.
 #include "cuda/decoders/to_bytes.cuh"
 #include "cuda/many_rows/kernel.cuh"
 
@@ -19,6 +22,7 @@ class ByteProduct {
 
   struct Weights {
     uint32_t tiles[Tile::kWarpN / 16][4];
+    float scales[Tile::kQuadRows];  // for FP8
   };
 
   BITROOF_DEVICE ByteProduct(const Problem& p, const Layout& /*layout*/, const Work& /*work*/,
@@ -32,12 +36,22 @@ class ByteProduct {
     decoder_.prepare(p, table, Tile::kThreads);
   }
 
-  BITROOF_DEVICE void start(const Weight& /*w*/, const Layout& /*layout*/, const Work& /*work*/) {}
+  BITROOF_DEVICE void start(const Weight& w, const Layout& layout, const Work& work) {
+    stage_sums_ = {};
+    if constexpr (kIsFp8) request_scales(w, layout, work, work.first_k);
+  }
 
-  BITROOF_DEVICE Weights read_weights(const Weight& /*w*/, const Layout& /*layout*/,
-                                      const Work& /*work*/, uint32_t codes, int /*k*/,
-                                      int column) const {
+  BITROOF_DEVICE Weights read_weights(const Weight& w, const Layout& layout, const Work& work,
+                                      uint32_t codes, int k, int column) {
     Weights weights;
+    if constexpr (kIsFp8) {
+      static_assert(kPromotionColumns % Tile::kColumns == 0);
+      if (column == 0) {
+        pending_.get(w.scale.values.dtype, scales_);
+        request_scales(w, layout, work, k + Tile::kColumns);
+      }
+      memcpy(weights.scales, scales_, sizeof(scales_));
+    }
 #pragma unroll
     for (int i = 0; i < Tile::kWarpN / 16; ++i) {
       const auto row = [&](int half) {
@@ -63,19 +77,22 @@ class ByteProduct {
     ptx::load_tiles(inputs, row.at(column));
   }
 
-  static BITROOF_DEVICE void multiply(Sums<Sum, Tile>& sums, const Weights& weights,
-                                      const uint32_t (&inputs)[4], int first_row) {
+  BITROOF_DEVICE void multiply(Sums<Sum, Tile>& sums, const Weights& weights,
+                               const uint32_t (&inputs)[4], int first_row, bool ends_stage) {
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
 #pragma unroll
       for (int i = 0; i < Tile::kWarpN / 16; ++i) {
         Sum(&tile)[4] = sums.tiles[i][first_row / 8 + j];
         if constexpr (kIsFp8) {
-          float product[4];
-          ptx::mma_fp8<kCodes == ByteCodes::kE5m2>(product, weights.tiles[i], inputs[2 * j],
-                                               inputs[2 * j + 1]);
+          float(&partial)[4] = stage_sums_.tiles[i][first_row / 8 + j];
+          ptx::mma_fp8<kCodes == ByteCodes::kE5m2>(partial, weights.tiles[i], inputs[2 * j],
+                                                   inputs[2 * j + 1]);
 #pragma unroll
-          for (int element = 0; element < 4; ++element) tile[element] += product[element];
+          for (int element = 0; element < 4 && ends_stage; ++element) {
+            tile[element] += partial[element] * weights.scales[2 * i + element / 2];
+            partial[element] = 0;
+          }
         } else {
           ptx::mma_int8(tile, weights.tiles[i], inputs[2 * j], inputs[2 * j + 1]);
         }
@@ -84,23 +101,30 @@ class ByteProduct {
   }
 
   BITROOF_DEVICE void request_row_units(const Weight& w, const Layout& layout, const Work& work) {
+    if constexpr (!kIsFp8) request_scales(w, layout, work, 0);
+  }
+
+  BITROOF_DEVICE void get_row_units(const Weight& w, float (&units)[Tile::kQuadRows]) const {
+    if constexpr (!kIsFp8) pending_.get(w.scale.values.dtype, units);
+#pragma unroll
+    for (float& unit : units) unit = kIsFp8 ? 1.0F : unit * decoder_.step;
+  }
+
+ private:
+  BITROOF_DEVICE void request_scales(const Weight& w, const Layout& layout, const Work& work, int k) {
     uint32_t rows[Tile::kQuadRows];
 #pragma unroll
     for (int i = 0; i < Tile::kQuadRows; ++i)
       rows[i] = layout.factors.group_rows.divide(Tile::nearest_row(w, work, i));
-    scales_.request(w.scale, layout.factors.scale, rows, 0);
+    const uint32_t group = kIsFp8 ? PendingAffines<1>::group_of(w, layout.factors, k) : 0;
+    pending_.request(w.scale, layout.factors.scale, rows, group);
   }
 
-  BITROOF_DEVICE void get_row_units(const Weight& w, float (&units)[Tile::kQuadRows]) const {
-    scales_.get(w.scale.values.dtype, units);
-#pragma unroll
-    for (float& unit : units) unit *= decoder_.step;
-  }
-
- private:
   ByteDecoder<kCodes> decoder_;
   uint32_t own_inputs_, own_codes_;
-  PendingFloats<Tile::kQuadRows> scales_;
+  PendingFloats<Tile::kQuadRows> pending_;
+  float scales_[Tile::kQuadRows] = {};
+  Sums<float, Tile> stage_sums_;
 };
 
 }  // namespace

@@ -77,7 +77,7 @@ class FloatProduct {
   }
 
   static BITROOF_DEVICE void multiply(Sums<Sum, Tile>& sums, const Weights& weights,
-                                      const uint32_t (&inputs)[4], int first_row) {
+                                      const uint32_t (&inputs)[4], int first_row, bool /*ends_stage*/) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll

@@ -30,8 +30,10 @@ BITROOF_DEVICE void multiply_tile(Sums<typename Product::Sum, Tile>& sums, const
           product.read_weights(w, layout, work, ring.stage() + Ring::kCodeOffset, k, column);
 #pragma unroll
       for (int read = 0; read < kReads; ++read) {
-        Product::multiply(sums, read < kAhead ? trailing : weights, inputs[read % kAhead],
-                          (read + kReads - kAhead) % kReads * kRows);
+        const bool trails = read < kAhead;
+        product.multiply(sums, trails ? trailing : weights, inputs[read % kAhead],
+                         (read + kReads - kAhead) % kReads * kRows,
+                         column == (trails ? 0 : Tile::kColumns - kUnitWeights));
         product.read_inputs(inputs[read % kAhead], ring.stage(), column, read * kRows);
         if (column == 0 && read == kAhead - 1) ring.refill();
       }
@@ -40,7 +42,7 @@ BITROOF_DEVICE void multiply_tile(Sums<typename Product::Sum, Tile>& sums, const
   }
 #pragma unroll
   for (int read = 0; read < kAhead; ++read)
-    Product::multiply(sums, trailing, inputs[read], (kReads - kAhead + read) * kRows);
+    product.multiply(sums, trailing, inputs[read], (kReads - kAhead + read) * kRows, true);
 }
 
 template <class Product>
@@ -60,7 +62,7 @@ __global__ void __launch_bounds__(Product::Tile::kThreads, Product::Tile::kResid
     Sums<typename Product::Sum, Tile> sums;
     multiply_tile(sums, p.w, layout, work, product, ring);
     product.request_row_units(p.w, layout, work);
-    const TileWriter<Product> writer(p, layout, work);
+    const TileWriter<Product> writer(p, work);
     // The next tile's first stages travel while this one is stored.
     item += gridDim.x;
     if (item < layout.items) {

@@ -23,12 +23,12 @@ struct TileShape {
   }
 };
 
-enum Shapes : uint8_t { kTile16, kTile32, kTile64, kTile128, kSquareWarps };
+enum Shapes : uint8_t { kTile16, kTile32, kTile64, kTile128, kSquareWarps, kHalfWarps };
 
 inline constexpr std::array kTileShapes{
     TileShape{16, 128, 16, 32, 128, 4}, TileShape{32, 128, 32, 32, 128, 3},
     TileShape{64, 128, 64, 32, 64, 2},  TileShape{128, 256, 128, 32, 64, 1},
-    TileShape{128, 256, 64, 64, 64, 1},
+    TileShape{128, 256, 64, 64, 64, 1}, TileShape{128, 128, 64, 32, 64, 1},
 };
 
 // Every weight has the middle tile. Each further one costs a second of build time.
@@ -39,8 +39,9 @@ constexpr bool has_tile(Instance instance, int shape) {
 
 // Square warps read shared memory least, but two of them would decode each weight.
 constexpr bool has_tile(ByteCodes codes, int shape) {
-  const int bits = traits_of(codes).bits;
-  if (shape == kTile128 || shape == kSquareWarps) return bits != 0 && (bits == 8) == (shape == kSquareWarps);
+  if (shape == kSquareWarps) return codes == ByteCodes::kInt8;
+  if (shape == kHalfWarps) return is_fp8(codes);
+  if (shape == kTile128) return traits_of(codes).bits % 8 != 0;
   return shape == kTile64 || shape == kTile16;
 }
 

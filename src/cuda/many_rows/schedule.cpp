@@ -140,12 +140,11 @@ Layout make_layout(const Problem& p, const Schedule& schedule) {
   return layout;
 }
 
-// FP8 tensor cores came with sm_89. Scales along K would need registers that the tiles have not.
 std::optional<int> find_line(const Problem& p, const Device& device) {
   if (!is_quantized(p.x))
     return has_tensor_cores(device, p.x.dtype) ? find_instance(p.w, p.x) : std::nullopt;
   const auto codes = find_byte_codes(p.w, p.x);
-  if (!codes || is_grouped(p.w) || (is_fp8(*codes) && device.architecture < 89)) return std::nullopt;
+  if (!codes || (is_fp8(*codes) && !device.has_fp8_mma)) return std::nullopt;
   return static_cast<int>(*codes);
 }
 

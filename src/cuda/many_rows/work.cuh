@@ -101,7 +101,10 @@ BITROOF_DEVICE auto stage_row(uint32_t address, int rows) {
   }
 }
 
-// A warp's sums. Row i is the quad's; column j is x's row j / 2 · 8 + 2 · lane_in_quad() + j % 2.
+// A lane's column of Sums is this row of x, counted from the warp's row 2 · lane_in_quad().
+BITROOF_DEVICE int row_of_column(int column) { return column / 2 * 8 + column % 2; }
+
+// A warp's sums, for the quad's row i of W and the lane's column j.
 template <class Sum, class Tile>
 struct Sums {
   Sum tiles[Tile::kWarpN / 16][Tile::kWarpM / 8][4] = {};

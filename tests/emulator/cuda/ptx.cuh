@@ -142,14 +142,13 @@ inline void mma_int8(int (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32
 }
 
 template <bool kE5m2>
-void mma_fp8(float (&product)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+void mma_fp8(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   if (emulator::architecture() < 89) std::abort();
   const auto e4m3 = [](uint32_t word, int k) { return e4m3_to_float(word >> 8 * k); };
   const auto of_a = [&](uint32_t word, int k) {
     return kE5m2 ? e5m2_to_float(word >> 8 * k) : e4m3(word, k);
   };
-  std::fill_n(product, 4, 0.0F);
-  multiply_add<4>(product, a, b0, b1, of_a, e4m3);
+  multiply_add<4>(sums, a, b0, b1, of_a, e4m3);
 }
 
 // ---- Overlap with the neighbouring kernels in the stream
