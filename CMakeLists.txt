@@ -24,13 +24,15 @@ include(cmake/DetectCuda.cmake)
 add_library(bitroof_core OBJECT
   src/api/api.cpp
   src/api/checks.cpp
+  src/api/quantize_weight.cpp
   src/api/activation_checks.cpp
   src/api/weight_checks.cpp
   src/format/codebook.cpp
   src/format/status.cpp
   src/plan/planner.cpp
   src/plan/staging.cpp
-  src/plan/table.cpp)
+  src/plan/table.cpp
+  src/plan/weight_slabs.cpp)
 target_include_directories(bitroof_core PUBLIC include src)
 target_compile_definitions(bitroof_core PRIVATE BITROOF_BUILDING)
 

@@ -6,7 +6,8 @@ set(isa_sources
   isa/neon.cpp isa/neon_dot.cpp)
 target_sources(bitroof_core PRIVATE
   backend.cpp codes.cpp features.cpp levels.cpp schedule.cpp ${isa_sources})
+target_sources(bitroof_core PRIVATE any_layout.cpp)
 
 # The kernels say where they want a fused multiply-add; dequantize must round twice.
-set_source_files_properties(${isa_sources} TARGET_DIRECTORY bitroof_core PROPERTIES
+set_source_files_properties(${isa_sources} any_layout.cpp TARGET_DIRECTORY bitroof_core PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU,Clang,AppleClang>:-ffp-contract=off>")

@@ -6,8 +6,10 @@ add_executable(core_tests
   api_test.cpp
   elementwise_test.cpp
   kernel_fixture.cpp
+  layouts_test.cpp
   linear_test.cpp
   planner_test.cpp
+  quantize_weight_test.cpp
   quantized_test.cpp
   reference.cpp
   scalar_test.cpp)
