@@ -32,7 +32,7 @@ class Gatherer {
   [[nodiscard]] BITROOF_DEVICE int stride() const { return stride_; }
 
   // The whole block calls it.
-  BITROOF_DEVICE void prepare(const Transform& t, int k, uint32_t slots) {
+  BITROOF_DEVICE void prepare(const Transform& t, int k) {
     if (t.column_scale.data != nullptr) find_signs(t.column_scale, k);
     uint32_t sources[kGatherLength];
     if (t.gather.data != nullptr) load_own<uint32_t>(t.gather, k, sources);
@@ -41,27 +41,16 @@ class Gatherer {
     for (int i = 0; i < kGatherLength; ++i, col += stride_) {
       const int source = t.gather.data != nullptr ? static_cast<int>(sources[i]) : col;
       const uint32_t offset = col < k ? kZeroBytes + 2 * min(max(source, 0), k - 1) : 0;
-      if (i < kParked) {
-        ptx::shared_at<uint16_t>(slots + sizeof(Run) + 2 * i) = static_cast<uint16_t>(offset);
-      } else {
-        uint32_t& pair = offsets_[(i - kParked) / 2];
-        pair = kept(i % 2 == 0 ? offset : pair | offset << 16);
-      }
+      offsets_[i / 2] = kept(i % 2 == 0 ? offset : offsets_[i / 2] | offset << 16);
     }
   }
 
   // input_act, gather and column scale, of the row that stands kZeroBytes behind `zero`.
   BITROOF_DEVICE Run gather(const Preparation& p, uint32_t zero, uint32_t slots) {
     const auto k = static_cast<int>(p.out.cols);
-    Run run;
-    read(p.x.dtype, slots, zero, [&](int i, float value) { run.at[i] = value; });
+    Run run = p.x.dtype == BITROOF_BF16 ? read<BITROOF_BF16>(p, zero) : read<BITROOF_F16>(p, zero);
     if (p.steps.input_act == BITROOF_INPUT_ACT_GELU_TANH) {
       for (float& value : run.at) value = gelu_tanh(value);
-    } else if (p.steps.input_act == BITROOF_INPUT_ACT_SWIGLU) {
-      read(p.x.dtype, slots, zero + kZeroBytes + 2 * k, [&](int i, float up) {
-        limit_lookahead(i + 1);
-        run.at[i] = swiglu(run.at[i], up);
-      });
     }
     if (has_only_signs_) {
       ptx::pin(signs_);
@@ -97,12 +86,6 @@ class Gatherer {
   }
 
  private:
-  // Registers are short, so the first offsets stay in the padding behind the thread's run.
-  static constexpr int kParked = 2 * (kRunPitch - kGatherLength);
-  struct alignas(16) Parked {
-    uint32_t pairs[kParked / 2];
-  };
-
   // All of the loads are in flight together.
   template <class Element>
   BITROOF_DEVICE void load_own(const Vector& vector, int k, uint32_t (&raw)[kGatherLength]) const {
@@ -132,27 +115,30 @@ class Gatherer {
     has_only_signs_ = __syncthreads_or(static_cast<int>(others)) == 0;
   }
 
-  template <class Take>
-  BITROOF_DEVICE void read(int32_t dtype, uint32_t slots, uint32_t zero, Take take) {
-    auto parked = ptx::shared_at<Parked>(slots + sizeof(Run));
-    const auto read_all = [&](int32_t known_dtype) {
+  template <int32_t kInputDtype>
+  BITROOF_DEVICE Run read(const Preparation& p, uint32_t zero) {
+    const auto value_at = [&](uint32_t start, int i) {
+      ptx::pin(offsets_[i / 2]);  // or the compiler would keep all 32 addresses
+      const uint32_t offset = i % 2 == 0 ? offsets_[i / 2] & 0xFFFF : offsets_[i / 2] >> 16;
+      return to_wide_float(kInputDtype, ptx::shared_at<uint16_t>(start + offset));
+    };
+    Run run;
+    if (p.steps.input_act == BITROOF_INPUT_ACT_SWIGLU) {
+      const uint32_t ups = zero + kZeroBytes + 2 * static_cast<uint32_t>(p.out.cols);
 #pragma unroll
       for (int i = 0; i < kGatherLength; ++i) {
-        uint32_t& pair = i < kParked ? parked.pairs[i / 2] : offsets_[(i - kParked) / 2];
-        ptx::pin(pair);  // or the compiler would keep all 32 addresses
-        const uint32_t offset = i % 2 == 0 ? pair & 0xFFFF : pair >> 16;
-        take(i, to_wide_float(known_dtype, ptx::shared_at<uint16_t>(zero + offset)));
+        limit_lookahead(i);
+        run.at[i] = swiglu(value_at(zero, i), value_at(ups, i));
       }
-    };
-    if (dtype == BITROOF_BF16) {
-      read_all(BITROOF_BF16);
     } else {
-      read_all(BITROOF_F16);
+#pragma unroll
+      for (int i = 0; i < kGatherLength; ++i) run.at[i] = value_at(zero, i);
     }
+    return run;
   }
 
   int stride_, first_;
-  uint32_t offsets_[(kGatherLength - kParked) / 2];
+  uint32_t offsets_[kGatherLength / 2];
   uint32_t signs_ = 0;
   bool has_only_signs_ = true;
 };
@@ -192,7 +178,7 @@ __global__ void __launch_bounds__(kGatherThreads)
   std::conditional_t<kOutput == Output::kLevels, CellEncoder, Encoder<kOutput>> encoder;
   encoder.prepare(p, built_in);
   Gatherer gatherer(layout.block);
-  gatherer.prepare(p.steps.transform, k, slots);
+  gatherer.prepare(p.steps.transform, k);
   const auto rows = static_cast<uint32_t>(p.x.rows);
 #pragma unroll 1
   for (uint32_t row = blockIdx.x; row < rows; row += gridDim.x) {
