@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/few_rows.h"
+#include "cpu/kernels/fit.h"
 #include "cpu/kernels/general.h"
 #include "cpu/kernels/many_rows.h"
 #include "cpu/kernels/prepare.h"
@@ -11,11 +12,12 @@ namespace bitroof::cpu::BITROOF_ISA {
 consteval Isa describe_isa(uint32_t features) {
   return {.features = features,
           .lanes = kLanes,
-          .strip_rows = many_rows::kStripRows,
+          .strip_rows = tiling::kStripRows,
           .general = general::run,
           .few_rows = few_rows::run,
           .many_rows = many_rows::run<F32Operands>,
           .prepare = prepare::run,
+          .quantize_weight = fit::run,
           .dequantize = dequantize};
 }
 
