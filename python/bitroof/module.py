@@ -38,7 +38,7 @@ class Linear(nn.Linear):
     ) -> None:
         check_options(w, activations)
         nn.Module.__init__(self)  # nn.Linear's would make a dense weight
-        super().__setattr__("activations", activations)
+        self.__dict__["activations"] = activations  # __setattr__ would look for the weight
         self._hold(w)
         if bias is not None:
             _check_bias(bias, w)
@@ -81,7 +81,7 @@ class Linear(nn.Linear):
         if bias is None and "bias" not in buffers:  # parametrized, or replicated by DataParallel
             bias = self.bias
         codes = buffers.get("codes")  # unless they are a parameter
-        if type(input) is QuantizedActivations:
+        if isinstance(input, QuantizedActivations):
             return linear(input, self.weight, bias, activations=self.activations)
         weight = (
             self._layout,
