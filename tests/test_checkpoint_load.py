@@ -156,6 +156,34 @@ def test_gpt2s_transposed_layers_are_replaced(tmp_path):
     assert torch.equal(model.layer.weight.dequantize(), vector.all["w_ref"])
 
 
+def test_a_conv1d_stored_as_it_lies_is_not_taken_for_its_transpose(tmp_path):
+    conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D
+    model = bitroof.quantize_model(nn.ModuleDict({"layer": conv1d(32, 32)}), "int8")
+    path = write_folder(tmp_path, int8_layer("layer", 32, 32) | {"layer.bias": torch.zeros(32)})
+    with pytest.raises(ValueError, match="load into a dense model"):
+        bitroof.load(model, path)
+
+
+def test_a_mode_goes_to_the_layers_that_it_suits(tmp_path):
+    shapes = dict.fromkeys(("a", "b", "c", "d"), (8, 64))
+    weights = [bitroof.quantize(torch.randn(8, 64), f) for f in ("int4", "fp8", "orbit4")]
+    codes, norms, _, table = weights[2].tensors[:4]
+    weights.append(bitroof.Weight.codebook(codes, norms, table, bits=4, shape=(8, 64)))
+    path = tmp_path / "a.safetensors"
+    bitroof.save(nn.ModuleDict(zip(shapes, map(bitroof.Linear, weights), strict=True)), path)
+
+    def chosen(activations):
+        model = bitroof.load(linears(**shapes), path, activations=activations)
+        return [layer.activations for layer in model.values()]
+
+    for mode, names in (("int8", "acd"), ("fp8", "b"), ("orbit4", "c")):
+        with pytest.warns(UserWarning, match=f"left with float activations, as '{mode}'"):
+            assert chosen(mode) == [mode if name in names else "float" for name in shapes]
+    assert chosen({"b": "fp8", "[ac]": "int8"}) == ["int8", "fp8", "int8", "float"]
+    with pytest.raises(ValueError, match="must suit some layer, got 'fp8' for weights such as a"):
+        chosen({"a": "fp8"})
+
+
 def test_what_cannot_be_replaced_is_dequantized_with_a_warning(tmp_path):
     tensors = int8_layer("table", 8, 32) | int8_layer("hooked", 8, 32) | int8_layer("conv", 8, 18)
     expected = {name: dense(tensors, name) for name in ("table", "hooked", "conv")}

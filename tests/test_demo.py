@@ -6,6 +6,7 @@ import torch
 from bitroof import cli
 from bitroof.demo import Demo, agreement, compare
 from bitroof.info import choose_device
+from tiny_models import llama, word_tokenizer
 
 DEFAULTS = cli.make_parser().parse_args(["demo"])
 
@@ -13,24 +14,11 @@ DEFAULTS = cli.make_parser().parse_args(["demo"])
 @pytest.fixture
 def tiny_model(tmp_path):
     """A folder with a random Llama that has no chat template and an untied head."""
-    import tokenizers
-    import transformers
-
-    words = {word: index for index, word in enumerate(["?", "a", "[bold]", "\x1b[2J"])}
-    vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="?"))
-    vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary).save_pretrained(tmp_path)
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=len(words),
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        max_position_embeddings=32,
-        eos_token_id=None,
-    )
-    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    words = ["?", "a", "[bold]", "\x1b[2J"]
+    word_tokenizer(words).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+    model = llama(**sizes, vocab_size=len(words), num_attention_heads=2, max_position_embeddings=32)
+    model.save_pretrained(tmp_path)
     return str(tmp_path)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 import bitroof
 from backends import has_tuned_bf16
 from reference import BF16, relative_error
+from tiny_models import gpt2, quantized_layers, run, with_rounded_weights
 
 
 def quantized_names(model):
@@ -44,6 +45,8 @@ def test_skip(skip, expected):
         ({"skip": ["head", "haed"]}, "must match a module's name, got 'haed'"),
         ({"skip": "head", "format": "int1"}, "format must be one of"),
         ({"skip": "head", "activations": "int4"}, "activations must be"),
+        ({"skip": "head", "activations": "fp8"}, "need FP8 weights"),
+        ({"skip": "head", "activations": {"pu": "int8"}}, "in activations must match a module"),
     ],
 )
 def test_an_error_leaves_the_model_unchanged(options, message):
@@ -52,6 +55,34 @@ def test_an_error_leaves_the_model_unchanged(options, message):
     with pytest.raises(ValueError, match=message):
         bitroof.quantize_model(model, **{"format": "int4", **options})
     assert quantized_names(model) == []
+
+
+def test_the_first_pattern_that_matches_gives_the_mode():
+    modes = {"blocks.0.down": "float", "blocks": "int8"}
+    model = bitroof.quantize_model(blocks(), "int8", activations=modes)
+    layers = quantized_layers(model)
+    chosen = [name for name, layer in layers.items() if layer.activations == "int8"]
+    assert chosen == ["blocks.0.up", "blocks.1.up", "blocks.1.down"]
+    layer, x = layers["blocks.1.up"], torch.randn(3, 16)
+    assert torch.equal(layer(x), bitroof.linear(x, layer.weight, layer.bias, activations="int8"))
+    assert not torch.equal(layer(x), bitroof.linear(x, layer.weight, layer.bias))
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_gpt2s_conv1d_layers_are_quantized_saved_and_loaded(format, tmp_path):
+    model = bitroof.quantize_model(gpt2(), format)
+    assert len(quantized_layers(model)) == 8  # of which two are square
+    expected = run(with_rounded_weights(gpt2(), quantized_layers(model), format))
+    torch.testing.assert_close(run(model), expected)
+    bitroof.save(model, tmp_path / "a.safetensors")
+    for target in (gpt2(), bitroof.quantize_model(gpt2(), "int2")):
+        assert torch.equal(run(bitroof.load(target, tmp_path / "a.safetensors")), run(model))
+    hooked = gpt2()
+    hooked.transformer.h[0].attn.c_proj.register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="dequantized"):
+        torch.testing.assert_close(run(bitroof.load(hooked, tmp_path / "a.safetensors")), expected)
+    torch.testing.assert_close(run(bitroof.dequantize_model(model)), expected)
+    assert not quantized_layers(model)
 
 
 def test_quantizing_twice_warns():

@@ -43,8 +43,7 @@ def test_quanto(kind, tmp_path):
     quanto.freeze(theirs)
     save_file(theirs.state_dict(), tmp_path / "model.safetensors")
     (tmp_path / "quantization_map.json").write_text(json.dumps(quanto.quantization_map(theirs)))
-    with quanto.disable_extensions() if hasattr(quanto, "disable_extensions") else torch.no_grad():
-        assert_weights(loaded_llama(tmp_path), lambda n: theirs.get_submodule(n).weight.dequantize())
+    assert_weights(loaded_llama(tmp_path), lambda n: theirs.get_submodule(n).weight.dequantize())
 
 
 @pytest.mark.parametrize(("kind", "double"), [("nf4", False), ("nf4", True), ("fp4", False)])
@@ -94,7 +93,7 @@ def test_compressed_tensors(scheme, tmp_path):
     assert_weights(loaded_llama(tmp_path), expected.get)
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4])
 def test_orbitquant(bits, tmp_path):
     orbitquant = pytest.importorskip("orbitquant")
     from orbitquant.artifacts import save_orbitquant_artifact

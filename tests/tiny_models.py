@@ -37,6 +37,16 @@ def flux():
     )
 
 
+def word_tokenizer(words, **options):
+    """The first word stands for unknown ones, and pads."""
+    tokenizers = pytest.importorskip("tokenizers")
+    numbers = {word: index for index, word in enumerate(words)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, unk_token=words[0]))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    kind = pytest.importorskip("transformers").PreTrainedTokenizerFast
+    return kind(tokenizer_object=core, pad_token=words[0], **options)
+
+
 def _seeded(kind, *args, **kwargs):
     torch.manual_seed(0)
     model = kind(*args, **kwargs).eval()
