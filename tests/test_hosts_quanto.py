@@ -193,8 +193,8 @@ def test_a_model_gives_the_same_output(host, device, weights, activations, dtype
         x = x.clone().requires_grad_(activations is None)
         y = model(x)
         if activations:
-            return y.dequantize(), y.dequantize()
-        return y, torch.autograd.grad(y.sum(), x)[0]
+            return y.dequantize().detach(), y.dequantize().detach()
+        return y.detach(), torch.autograd.grad(y.sum(), x)[0]
 
     expected, none = counting_products(run, model, x)
     saved = model.state_dict()

@@ -22,7 +22,7 @@ target_compile_options(bitroof_core PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_o
 target_link_libraries(bitroof_core PUBLIC CUDA::cudart_static)
 
 if(BITROOF_CUDA_ARCHITECTURES MATCHES "90a")
-  add_library(bitroof_wgmma STATIC wgmma/bf16.cu wgmma/f16.cu wgmma/bytes.cu)
+  add_library(bitroof_wgmma STATIC wgmma/bf16.cu wgmma/f16.cu wgmma/bytes.cu tiled/hopper.cu)
   set_target_properties(bitroof_wgmma PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_include_directories(bitroof_wgmma PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_compile_options(bitroof_wgmma PRIVATE ${cuda_options})

@@ -19,6 +19,9 @@ const Backend& backend() {
       Kernel{"cuda_widened", schedule_widened, run_widened},
       Kernel{"cuda_general", schedule_general, run_general},
       Kernel{"tiled_cuda", schedule_tiled, run_tiled, false},
+#if defined(BITROOF_WITH_WGMMA)
+      Kernel{"tiled_wgmma_cuda", schedule_tiled_wgmma, run_wgmma, false},
+#endif
       Kernel{"any_layout_cuda", schedule_any_layout, run_any_layout, false},
   };
   static constexpr Backend kBackend{kKernels,        describe,   prepare,

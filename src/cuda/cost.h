@@ -28,6 +28,7 @@ struct Shape {
   bool has_scratch = false;
   bool quantized = false;
   bool has_row_sums = false;
+  bool in_tiles = false;  // of AWQ or Marlin
 
   [[nodiscard]] const Instance& instance() const { return kInstances[static_cast<size_t>(line)]; }
   [[nodiscard]] ByteCodes byte_codes() const { return static_cast<ByteCodes>(line); }
@@ -56,7 +57,8 @@ inline Shape shape_of(const Problem& p, int line) {
                .stores_pairs = stores_halves && w.n % 2 == 0 && has_aligned_rows(p.y, 4),
                .stores_eights = stores_halves && w.n % 8 == 0 && has_aligned_rows(p.y, 16),
                .quantized = quantized,
-               .has_row_sums = quantized && needs_row_sums(w)};
+               .has_row_sums = quantized && needs_row_sums(w),
+               .in_tiles = w.layout != BITROOF_LAYOUT_ROWS};
 }
 
 // Nothing, if the tuned kernels cannot read the operands in place.

@@ -8,6 +8,9 @@ namespace bitroof::cuda {
 std::optional<Schedule> schedule_tiled(const Problem&, const Device&, int64_t scratch_limit);
 Status run_tiled(const Problem&, const Schedule&, const Device&, const Context&);
 
+// Its schedules are for run_wgmma.
+std::optional<Schedule> schedule_tiled_wgmma(const Problem&, const Device&, int64_t scratch_limit);
+
 std::optional<Schedule> schedule_any_layout(const Problem&, const Device&, int64_t scratch_limit);
 Status run_any_layout(const Problem&, const Schedule&, const Device&, const Context&);
 

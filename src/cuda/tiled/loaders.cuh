@@ -19,6 +19,19 @@ BITROOF_DEVICE void read_piece(uint32_t (&words)[kWords], int first, uint32_t ad
   memcpy(words + first, &piece, sizeof(piece));
 }
 
+// Where lanes read pieces 32 bytes apart, each two change places in every second line of 128 bytes,
+// so that eight lanes meet different banks. A copy that split up a sector would fetch it twice.
+BITROOF_DEVICE int swapped_piece(int piece) { return piece ^ piece / 8 % 2; }
+
+// Pair `half` of the two that a word of Marlin's holds.
+template <class T>
+BITROOF_DEVICE uint32_t marlin_e4m3_pair(uint32_t word, int half) {
+  using Bytes = Decoder<T, Codes::kE4m3>;
+  // The decoder's pattern takes bytes 0 and 1; here a pair's bytes are two apart.
+  constexpr uint32_t kPattern = Bytes::kPattern + (Bytes::kPattern & 0x1111);
+  return Bytes::convert(ptx::permute(word, 0, kPattern + 0x1111 * half));
+}
+
 // Marlin's tiles of one chunk lie a row of tiles apart. Past the end of K it writes zeros.
 template <int kBits>
 class MarlinCopier {
@@ -27,10 +40,7 @@ class MarlinCopier {
 
   BITROOF_DEVICE MarlinCopier(const Weight& w, int n) : pitch_(w.n * (2 * kBits)) {
     from_ = static_cast<const char*>(w.codes) + int64_t{n} * (2 * kBits) + 16 * lane_index();
-    // An 8-bit lane has two pieces. Sorting them into two runs keeps its reads free of conflicts.
-    const int half = lane_index() % 2;
-    to_ = kBits == 4 ? 16 * lane_index()
-                     : half * kWarpPieceBytes + 16 * (lane_index() / 2 ^ 4 * half);
+    to_ = 16 * (kBits == 4 ? lane_index() : swapped_piece(lane_index()));
   }
 
   BITROOF_DEVICE void copy(uint32_t chunk, int k, int columns_left) const {
@@ -39,7 +49,7 @@ class MarlinCopier {
     for (int tile = 0; tile < kChunk / kMarlinTileColumns; ++tile, from += pitch_) {
 #pragma unroll
       for (int i = 0; i < kBits / 4; ++i) {
-        ptx::copy_async<16>(chunk + to_ + tile * kTileBytes + i * kWarpPieceBytes / 2,
+        ptx::copy_async<16>(chunk + to_ + tile * kTileBytes + i * kWarpPieceBytes,
                             from + i * kWarpPieceBytes,
                             tile * kMarlinTileColumns < columns_left ? 16 : 0);
       }
@@ -155,10 +165,7 @@ class Loader<T, Tiles::kMarlinE4m3> {
     uint32_t words[16];
 
     [[nodiscard]] BITROOF_DEVICE uint32_t pair(Factors /*factors*/, int row, int i) const {
-      using Bytes = Decoder<T, Codes::kE4m3>;
-      // The decoder's pattern takes bytes 0 and 1; here a pair's bytes are two apart.
-      constexpr uint32_t kPattern = Bytes::kPattern + (Bytes::kPattern & 0x1111);
-      return Bytes::convert(ptx::permute(words[i / 2 * 8 + row], 0, kPattern + 0x1111 * (i % 2)));
+      return marlin_e4m3_pair<T>(words[i / 2 * 8 + row], i % 2);
     }
   };
 
@@ -176,7 +183,8 @@ class Loader<T, Tiles::kMarlinE4m3> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       read_piece(unit.words, 4 * i,
-                 chunk + (4 * index + i) * kWarpPieceBytes + 16 * (lane_index() ^ 4 * (i % 2)));
+                 chunk + (2 * index + i / 2) * MarlinCopier<8>::kTileBytes +
+                     16 * swapped_piece(2 * lane_index() + i % 2));
     }
     return unit;
   }
@@ -185,8 +193,7 @@ class Loader<T, Tiles::kMarlinE4m3> {
   MarlinCopier<8> codes_;
 };
 
-// A chunk is 16 lines of 128 bytes, each with both units of four rows. In every second line the
-// two units change places, so that eight rows lie in different banks.
+// A chunk is 16 lines of 128 bytes, each with both units of four rows.
 template <class T>
 class Loader<T, Tiles::kAwq> {
   static constexpr int kTables = chunk_code_bytes(Tiles::kAwq);
@@ -208,7 +215,7 @@ class Loader<T, Tiles::kAwq> {
     const int line = lane_index() / 8;
     from_ = static_cast<const char*>(w.codes) + (n / kAwqTileRows + line) * (2 * w.k) +
             16 * (lane_index() % 8);
-    to_ = 16 * (lane_index() ^ line % 2);
+    to_ = 16 * swapped_piece(lane_index());
   }
 
   BITROOF_DEVICE void copy(const Layout& layout, uint32_t chunk, int k, int columns_left) const {
@@ -232,7 +239,7 @@ class Loader<T, Tiles::kAwq> {
 
   static BITROOF_DEVICE Unit read(uint32_t chunk, int index) {
     Unit unit;
-    const uint32_t row = chunk + 32 * lane_index() + 16 * (index ^ quad_index() % 2);
+    const uint32_t row = chunk + 16 * swapped_piece(2 * lane_index() + index);
 #pragma unroll
     for (int i = 0; i < 2; ++i) ptx::load_tiles(unit.words[i], row + i * 32 * kWarpSize);
     return unit;

@@ -10,19 +10,9 @@ namespace bitroof::cuda::wgmma {
 // take them in reverse, which spreads each load over all banks.
 BITROOF_DEVICE bool rows_are_swapped() { return quad_index() >= 4; }
 
+template <class Source = InRows>
 BITROOF_DEVICE int own_row(int i) {
-  return static_cast<int>(threadIdx.x) / 4 * 2 + (i ^ static_cast<int>(rows_are_swapped()));
-}
-
-// Where a row of codes lies in a stage, with its pattern if it is swizzled.
-template <auto kCodes, int kTileM>
-BITROOF_DEVICE uint32_t code_row_offset(const Layout& layout, int row) {
-  constexpr Variant kVariant = variant_of(kCodes, kTileM);
-  constexpr int kSwizzle = kVariant.swizzle_bytes();
-  const uint32_t offset = row * layout.code_pitch;
-  // The swizzle flips the address's bits from 4 up with its bits from 7 up.
-  return kVariant.x_stage_bytes() +
-         (kSwizzle == 0 ? offset : offset ^ (offset >> 3 & (kSwizzle - 16)));
+  return 2 * Source::own_pair() + (i ^ static_cast<int>(rows_are_swapped()));
 }
 
 // As a TileWriter's type: y's dtype is known only at run time, and the sums already hold the bias.
@@ -32,9 +22,9 @@ struct Finished {};
 template <class T>
 class TileWriter {
  public:
-  BITROOF_DEVICE TileWriter(const Problem& p, Tile tile, const PendingBias<2>& bias) {
+  BITROOF_DEVICE TileWriter(const Problem& p, Tile tile, const PendingBias<2>& bias, int pair) {
     first_m_ = tile.m + 2 * lane_in_quad();
-    first_n_ = tile.n + static_cast<int>(threadIdx.x) / 4 * 2;
+    first_n_ = tile.n + 2 * pair;
     rows_left_ = first_n_ < tile.n + tile.rows_n ? tile.rows_m - 2 * lane_in_quad() : 0;
     pairs_ = static_cast<uint16_t*>(p.y.data) + first_m_ * p.y.row_stride + first_n_;
     for (int i = 0; i < 2; ++i) bias_[i] = bias.get(p, i);
@@ -82,13 +72,13 @@ class TileWriter {
 // warpgroup leaves its results in a buffer, which the copy engine drains during the next tile.
 template <class T, int kTileM>
 BITROOF_DEVICE void store_through_buffer(const Problem& p, const Block& block, Tile tile,
-                                         const TileWriter<T>& writer,
+                                         const TileWriter<T>& writer, int pair,
                                          const float (&sums)[kTileM / 2]) {
   const int group = block.warp / 4;
   const int capacity = block.layout.buffered_rows;
   const uint32_t buffer = block.table + block.layout.buffer_offset + group * capacity * kBoxBytes;
   const int row = 2 * lane_in_quad();
-  const uint32_t own_place = buffer + row * kBoxBytes + (threadIdx.x & 124 ^ row * 16);
+  const uint32_t own_place = buffer + row * kBoxBytes + (4 * pair & 124 ^ row * 16);
   const int rows = group * kGroupRows < tile.rows_n ? tile.rows_m : 0;
   int filled = 0;
 #pragma unroll
@@ -187,14 +177,14 @@ BITROOF_DEVICE void store_through_ring(const Problem& p, const Block& block,
 }
 
 // Returns whether the block goes on to another tile.
-template <class T, int kTileM>
+template <class T, int kTileM, class Source = InRows>
 BITROOF_DEVICE bool store_tile(const Problem& p, const Block& block, Tile tile,
                                const PendingBias<2>& bias, const float (&sums)[kTileM / 2],
                                bool is_last) {
-  const TileWriter<T> writer(p, tile, bias);
+  const TileWriter<T> writer(p, tile, bias, Source::own_pair());
   if constexpr (kTileM >= kTallTile) {
     if (block.layout.buffered_rows > 0) {
-      store_through_buffer<T, kTileM>(p, block, tile, writer, sums);
+      store_through_buffer<T, kTileM>(p, block, tile, writer, Source::own_pair(), sums);
       if (is_last) ptx::wait_for_stored_boxes();
       return !is_last;
     }

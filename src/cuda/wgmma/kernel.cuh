@@ -10,7 +10,7 @@
 
 namespace bitroof::cuda::wgmma {
 
-template <class T, Codes kCodes, int kInstanceSpan, int kTileM>
+template <class T, Codes kCodes, int kInstanceSpan, int kTileM, class Source>
 BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
   constexpr int kColumns = variant_of(kCodes, kTileM).columns;
   constexpr int kSwizzle = variant_of(kCodes, kTileM).swizzle_bytes();
@@ -24,17 +24,21 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
   const Weight& w = p.w;
   uint32_t own_codes[2];
   for (int i = 0; i < 2; ++i)
-    own_codes[i] = kept(code_row_offset<kCodes, kTileM>(layout, own_row(i)));
+    own_codes[i] = kept(Source::template code_offset<kCodes, kTileM>(layout, own_row<Source>(i)));
   const int first_k = block.first_step * kColumns;
   Tile tile = tile_at(block.first_tile, layout);
   const auto row_in = [&](int i) -> uint32_t {
-    return min(tile.n + own_row(i), static_cast<int>(w.n) - 1);
+    return min(tile.n + own_row<Source>(i), static_cast<int>(w.n) - 1);
   };
-  Scaler scaler(layout.factors, {row_in(0), row_in(1)});
+  const auto make_scaler = [&] {
+    return Scaler(layout.factors,
+                  {Source::factor_row(w, row_in(0)), Source::factor_row(w, row_in(1))});
+  };
+  Scaler scaler = make_scaler();
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
 
-  Decoder<T, kCodes> decoder(w);
+  typename Source::template CodeDecoder<T, kCodes> decoder(w);
   decoder.request(w);
   scaler.request(w, layout.factors, first_k);
   if constexpr (traits_of(kCodes).table_bytes > 0) {
@@ -119,19 +123,19 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
     const bool is_last = index >= layout.m_tiles * layout.n_tiles;
     if (!is_last) {
       tile = tile_at(index, layout);
-      scaler = Scaler(layout.factors, {row_in(0), row_in(1)});
+      scaler = make_scaler();
       scaler.request(w, layout.factors, first_k);
     }
-    if (!store_tile<T, kTileM>(p, block, finished, bias, sums, is_last)) return;
+    if (!store_tile<T, kTileM, Source>(p, block, finished, bias, sums, is_last)) return;
   }
 }
 
-template <class T, Codes kCodes, int kInstanceSpan, int kTileM>
+template <class T, Codes kCodes, int kInstanceSpan, int kTileM, class Source = InRows>
 __global__ void __launch_bounds__(variant_of(kCodes, kTileM).max_threads(), 1)
     kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout,
            const __grid_constant__ Maps maps) {
-  run_block<kCodes, kTileM>(layout, maps, [&](const Block& block) {
-    multiply_tiles<T, kCodes, kInstanceSpan, kTileM>(p, block);
+  run_block<kCodes, kTileM, Source>(layout, maps, [&](const Block& block) {
+    multiply_tiles<T, kCodes, kInstanceSpan, kTileM, Source>(p, block);
   });
 }
 

@@ -14,8 +14,8 @@ void lay_out_tiles(const Shape& shape, const Schedule& schedule, Layout& layout)
   const int least_unit = tile_m <= 64 ? 2 : 16;
   const bool in_boxes = layout.buffered_rows > 0 || schedule.paired;
   layout.m_shares = RowShares(shape.m, layout.m_tiles, in_boxes ? kStoredRows : 1);
-  layout.n_shares =
-      RowShares(shape.n, layout.n_tiles << layout.paired, in_boxes ? kGroupRows : least_unit);
+  layout.n_shares = RowShares(shape.n, layout.n_tiles << layout.paired,
+                              in_boxes || shape.in_tiles ? kGroupRows : least_unit);
   const int rows = layout.m_shares.count(0);
   layout.x_box_rows = schedule.paired ? ceil_div(rows, 16) * 8 : rows;
   layout.tile_n = static_cast<int>(schedule.tile_n);

@@ -1,7 +1,7 @@
 // The wgmma kernels' ring of stages, the thread that fills it, and the start of a block.
 #pragma once
 
-#include "cuda/pairs.cuh"
+#include "cuda/decoders/decoder.cuh"
 #include "cuda/ptx_hopper.cuh"
 #include "cuda/tiles.cuh"
 #include "cuda/wgmma/layout.h"
@@ -79,8 +79,43 @@ class HeldStage {
   uint32_t held_ = 0;
 };
 
-// Run by one thread: keeps the ring full until the block's last tile.
+// Where a row of codes lies in a stage, with its pattern if it is swizzled.
 template <auto kCodes, int kTileM>
+BITROOF_DEVICE uint32_t code_row_offset(const Layout& layout, int row) {
+  constexpr Variant kVariant = variant_of(kCodes, kTileM);
+  constexpr int kSwizzle = kVariant.swizzle_bytes();
+  const uint32_t offset = row * layout.code_pitch;
+  // The swizzle flips the address's bits from 4 up with its bits from 7 up.
+  return kVariant.x_stage_bytes() +
+         (kSwizzle == 0 ? offset : offset ^ (offset >> 3 & (kSwizzle - 16)));
+}
+
+// The source of a weight in rows. Those of other layouts are in tiled/sources.cuh.
+struct InRows {
+  template <class T, Codes kCodes>
+  using CodeDecoder = Decoder<T, kCodes>;
+
+  // The pair of the tile's rows that this quad takes, among its own warpgroup's.
+  static BITROOF_DEVICE int own_pair() { return static_cast<int>(threadIdx.x) / 4; }
+
+  // The row of scale and of shift that serves row n.
+  static BITROOF_DEVICE uint32_t factor_row(const Weight& /*w*/, uint32_t n) { return n; }
+
+  // Where the decoder starts to read a row of the tile, in each stage.
+  template <auto kCodes, int kTileM>
+  static BITROOF_DEVICE uint32_t code_offset(const Layout& layout, int row) {
+    return code_row_offset<kCodes, kTileM>(layout, row);
+  }
+
+  static BITROOF_DEVICE void copy_codes(const Block& block, uint32_t to, int step, int n,
+                                        uint32_t filled) {
+    const Layout& layout = block.layout;
+    ptx::copy_box(to, block.maps.codes, step * layout.code_bytes, n, filled, layout.m_tiles == 1);
+  }
+};
+
+// Run by one thread: keeps the ring full until the block's last tile.
+template <auto kCodes, int kTileM, class Source>
 BITROOF_DEVICE void load_tiles(const Block& block) {
   constexpr Variant kVariant = variant_of(kCodes, kTileM);
   constexpr int kRowBytes = kVariant.columns * kVariant.x_bytes;
@@ -102,8 +137,7 @@ BITROOF_DEVICE void load_tiles(const Block& block) {
       // On a new barrier, the lap before the first counts as complete.
       ptx::barrier_wait(cursor.free(block.barriers), cursor.lap ^ 1);
       ptx::barrier_arrive_expecting(filled, layout.copied_bytes);
-      ptx::copy_box(stage + kVariant.x_stage_bytes(), block.maps.codes, step * layout.code_bytes,
-                    tile.n, filled, layout.m_tiles == 1);
+      Source::copy_codes(block, stage + kVariant.x_stage_bytes(), step, tile.n, filled);
 #pragma unroll
       for (int byte = 0; byte < kRowBytes; byte += kBoxBytes) {
         const uint32_t to = stage + kTileM * byte + first_row * kBoxBytes;
@@ -123,7 +157,7 @@ BITROOF_DEVICE void load_tiles(const Block& block) {
 }
 
 // The whole of a kernel: sets up the barriers, and sends all but the loader to multiply(block).
-template <auto kCodes, int kTileM, class Multiply>
+template <auto kCodes, int kTileM, class Source = InRows, class Multiply>
 BITROOF_DEVICE void run_block(const Layout& layout, const Maps& maps, Multiply multiply) {
   constexpr Variant kVariant = variant_of(kCodes, kTileM);
   extern __shared__ __align__(1024) uint4 shared_memory[];
@@ -162,7 +196,7 @@ BITROOF_DEVICE void run_block(const Layout& layout, const Maps& maps, Multiply m
 
   if (warp >= warps) {
     if constexpr (kVariant.moves_registers()) ptx::lower_registers<32>();
-    if (warp == warps && ptx::elect_one_lane()) load_tiles<kCodes, kTileM>(block);
+    if (warp == warps && ptx::elect_one_lane()) load_tiles<kCodes, kTileM, Source>(block);
   } else {
     if constexpr (kVariant.moves_registers())
       ptx::raise_registers<kVariant.max_groups() == 2 ? 232 : 160>();

@@ -1,5 +1,6 @@
 // Launches the wgmma kernels.
 #include "cuda/kernels.h"
+#include "cuda/tiled/hopper.h"
 #include "cuda/wgmma/host.h"
 #include "cuda/wgmma/tensor_map.h"
 
@@ -7,18 +8,27 @@ namespace bitroof::cuda {
 namespace wgmma {
 namespace {
 
-Status encode_maps(const Problem& p, const Variant& variant, const Layout& layout, Maps& maps) {
-  const Weight& w = p.w;
+BoxedMatrix code_boxes(const Weight& w, const Variant& variant, const Layout& layout) {
+  if (!is_in_rows(w)) return tiled::tile_boxes(w, variant.columns);
   // That keeps memory pages open on a long stream, but delays the first stage of a short one.
   const bool fetches_ahead = layout.code_bytes >= 128 && layout.split == 1;
+  return {w.codes,
+          w.n,
+          ceil_div<int64_t>(w.k * w.bits, 8),
+          w.row_stride_bits / 8,
+          layout.n_shares.count(0),
+          layout.code_pitch,
+          variant.swizzle_bytes(),
+          fetches_ahead};
+}
+
+Status encode_maps(const Problem& p, const Variant& variant, const Layout& layout, Maps& maps) {
+  const Weight& w = p.w;
   BITROOF_TRY(
       encode_map({p.x.data, p.x.rows, w.k * variant.x_bytes, p.x.row_stride * variant.x_bytes,
                   layout.x_box_rows, kBoxBytes, kBoxBytes},
                  maps.x));
-  BITROOF_TRY(encode_map(
-      {w.codes, w.n, ceil_div<int64_t>(w.k * w.bits, 8), w.row_stride_bits / 8,
-       layout.n_shares.count(0), layout.code_pitch, variant.swizzle_bytes(), fetches_ahead},
-      maps.codes));
+  BITROOF_TRY(encode_map(code_boxes(w, variant, layout), maps.codes));
   if (layout.buffered_rows == 0) return BITROOF_OK;
   return encode_map(
       {p.y.data, p.y.rows, 2 * w.n, 2 * p.y.row_stride, kStoredRows, kBoxBytes, kBoxBytes}, maps.y);
@@ -26,6 +36,7 @@ Status encode_maps(const Problem& p, const Variant& variant, const Layout& layou
 
 Entry& entry_for(const Problem& p, const Shape& shape, int tile_m) {
   if (shape.quantized) return find_entry(shape.byte_codes(), tile_m);
+  if (!is_in_rows(p.w)) return tiled::find_wgmma_entry(p, tile_m);
   return p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(shape.line, tile_m)
                                    : find_entry<BITROOF_F16>(shape.line, tile_m);
 }

@@ -1,5 +1,7 @@
 // Schedules the wgmma kernels.
 #include "cuda/kernels.h"
+#include "cuda/tiled/hopper.h"
+#include "cuda/tiled/kernels.h"
 #include "cuda/wgmma/host.h"
 #include "cuda/wgmma/tensor_map.h"
 
@@ -152,6 +154,7 @@ std::optional<Schedule> search(const Shape& shape, const Device& device) {
   for (const int tile_m : kTileHeights) {
     const bool exists =
         shape.quantized ? has_tile(shape.byte_codes(), tile_m) : has_tile(shape.instance(), tile_m);
+    if (shape.in_tiles && !tiled::has_wgmma_tile(tile_m)) continue;
     if (!exists || (tile_m < 128 && 8 * tile_m <= shape.m)) continue;
     for (int groups = 1; groups <= variant_of(shape, tile_m).max_groups(); ++groups) {
       search_tile(shape, device,
@@ -182,6 +185,13 @@ std::optional<Schedule> schedule(const Problem& p, std::optional<Shape> shape, c
 std::optional<Schedule> schedule_wgmma(const Problem& p, const Device& device,
                                        int64_t scratch_limit) {
   return wgmma::schedule(p, shape_of(p), device, scratch_limit);
+}
+
+std::optional<Schedule> schedule_tiled_wgmma(const Problem& p, const Device& device,
+                                             int64_t scratch_limit) {
+  const auto shape = shape_of(p);
+  if (!shape || !tiled::suits_wgmma(p.w, shape->instance())) return std::nullopt;
+  return wgmma::schedule(p, shape, device, scratch_limit);
 }
 
 std::optional<Schedule> schedule_wgmma_8bit(const Problem& p, const Device& device,

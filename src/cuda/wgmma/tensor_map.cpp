@@ -20,9 +20,12 @@ Status encode_map(const BoxedMatrix& matrix, CUtensorMap& map) {
       driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   if (encode == nullptr)
     return fail(BITROOF_DEVICE_ERROR, "the driver lacks cuTensorMapEncodeTiled");
-  const std::array sizes{static_cast<cuuint64_t>(matrix.cols),
+  const int element = matrix.in_words ? 4 : 1;
+  const auto type =
+      matrix.in_words ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  const std::array sizes{static_cast<cuuint64_t>(matrix.cols / element),
                          static_cast<cuuint64_t>(matrix.rows)};
-  const std::array box{static_cast<cuuint32_t>(matrix.box_cols),
+  const std::array box{static_cast<cuuint32_t>(matrix.box_cols / element),
                        static_cast<cuuint32_t>(matrix.box_rows)};
   // A single row may have any stride, but the map insists on an aligned one.
   const auto pitch = static_cast<cuuint64_t>(matrix.rows == 1 ? 16 : matrix.pitch);
@@ -30,9 +33,9 @@ Status encode_map(const BoxedMatrix& matrix, CUtensorMap& map) {
   const auto promotion = matrix.fetches_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
                                               : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<void*>(matrix.data), sizes.data(),
-             &pitch, box.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-             swizzle_of(matrix.swizzle_bytes), promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, type, 2, const_cast<void*>(matrix.data), sizes.data(), &pitch, box.data(),
+             every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(matrix.swizzle_bytes),
+             promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return BITROOF_OK;
   return fail(BITROOF_DEVICE_ERROR, "CUDA failed while describing a tensor: error %d",
               static_cast<int>(result));

@@ -17,6 +17,8 @@ struct BoxedMatrix {
   int64_t box_rows, box_cols;
   int swizzle_bytes;           // 0, 32, 64 or 128
   bool fetches_ahead = false;  // L2 reads 256 bytes of a row at a time rather than 128
+  // Boxes may then be up to 1024 bytes wide rather than 256, and copies count columns in words.
+  bool in_words = false;
 };
 
 // The device must be current.
