@@ -16,12 +16,24 @@ BITROOF_DEVICE void barrier_arrive_in_cluster(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// threadIdx.x, for use between tiles. The compiler would work out all that follows from it once,
+// and then lack the registers to keep that.
+BITROOF_DEVICE int thread_index_anew() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // True in one lane of a converged warp. The compiler then issues copies without a loop over lanes.
 BITROOF_DEVICE bool elect_one_lane() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected != 0;
+}
+
+BITROOF_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 BITROOF_DEVICE void prefetch_map(const CUtensorMap& map) {

@@ -15,7 +15,7 @@ BITROOF_DEVICE uint32_t from_short_f16(uint32_t halves) {
 
 // Self::convert turns two codes, arranged by the permutation Self::kPattern, into their values.
 template <class Self>
-struct ByteDecoder : DecoderBase {
+struct WideningDecoder : DecoderBase {
   static BITROOF_DEVICE uint32_t selector(int pair) { return Self::kPattern + 0x2222 * pair; }
   uint32_t own_selector = kept(selector(lane_in_quad()));
 
@@ -43,7 +43,7 @@ struct ByteDecoder : DecoderBase {
 };
 
 template <class T>
-struct Decoder<T, Codes::kInt8> : ByteDecoder<Decoder<T, Codes::kInt8>> {
+struct Decoder<T, Codes::kInt8> : WideningDecoder<Decoder<T, Codes::kInt8>> {
   static constexpr bool kHasOffset = !kIsBf16<T>;
   static constexpr uint32_t kPattern = 0x1100;
 
@@ -64,7 +64,7 @@ struct Decoder<T, Codes::kInt8> : ByteDecoder<Decoder<T, Codes::kInt8>> {
 };
 
 template <class T>
-struct Decoder<T, Codes::kE4m3> : ByteDecoder<Decoder<T, Codes::kE4m3>> {
+struct Decoder<T, Codes::kE4m3> : WideningDecoder<Decoder<T, Codes::kE4m3>> {
   static constexpr bool kInHardware = ptx::kConvertsFp8;
   static constexpr uint32_t kPattern = kInHardware ? 0x0010 : 0x9180;
 
@@ -86,7 +86,7 @@ struct Decoder<T, Codes::kE4m3> : ByteDecoder<Decoder<T, Codes::kE4m3>> {
 };
 
 template <class T>
-struct Decoder<T, Codes::kE5m2> : ByteDecoder<Decoder<T, Codes::kE5m2>> {
+struct Decoder<T, Codes::kE5m2> : WideningDecoder<Decoder<T, Codes::kE5m2>> {
   static constexpr uint32_t kPattern = 0x1100;
 
   BITROOF_DEVICE explicit Decoder(const Weight& /*w*/) { this->largest = 57344; }

@@ -144,7 +144,7 @@ class Encoder<Output::kLevels> {
     const Steps& steps = p.steps;
     const bool is_own = steps.levels.data != nullptr;
     count_ = level_count(steps);
-    level_scale_ = is_own ? 1.0F : built_in.level_scale;
+    if (threadIdx.x == 0) level_scale() = is_own ? 1.0F : built_in.level_scale;
     for (auto i = static_cast<int>(threadIdx.x); i < count_; i += static_cast<int>(blockDim.x)) {
       const int below = min(i, count_ - 2);
       boundaries()[i] =
@@ -157,7 +157,7 @@ class Encoder<Output::kLevels> {
 
   BITROOF_DEVICE void start_row(const Preparation& p, int64_t row, float size, float normalizer) {
     const float norm = size * rsqrtf(fmaxf(size, 1e-37F)) * normalizer;
-    store_scale(p, row, if_finite(norm, norm * level_scale_));
+    store_scale(p, row, if_finite(norm, norm * level_scale()));
     factor_ = normalizer * ptx::rough_reciprocal(fmaxf(norm + p.steps.epsilon, kSmallestScale));
   }
 
@@ -172,6 +172,10 @@ class Encoder<Output::kLevels> {
   }
 
  protected:
+  static BITROOF_DEVICE float& level_scale() {
+    __shared__ float value;
+    return value;
+  }
   static BITROOF_DEVICE float* boundaries() {
     __shared__ float values[kMostLevels];
     return values;
@@ -192,7 +196,6 @@ class Encoder<Output::kLevels> {
   }
 
   int count_;
-  float level_scale_;
   float factor_;
 };
 
@@ -207,7 +210,6 @@ class CellEncoder : public Encoder<Output::kLevels> {
     constexpr float kMargin = 0x1p-10F;
     const float slope = (1 - 2 * kMargin) / (boundaries()[count_ - 2] - boundaries()[0]);
     const float origin = kMargin - boundaries()[0] * slope;
-    if (threadIdx.x == 0) range() = {slope, origin};
     const auto place_of = [&](float boundary) { return fmaf(boundary, slope, origin); };
     bool crowded = !isfinite(slope);
     for (auto cell = static_cast<int>(threadIdx.x); cell <= last_cell();
@@ -223,14 +225,16 @@ class CellEncoder : public Encoder<Output::kLevels> {
       cells()[cell] = {place_of(boundaries()[first]),
                        uint32_t{levels()[last]} << 8 | levels()[first]};
     }
-    usable_ = __syncthreads_or(static_cast<int>(crowded)) == 0;
+    // A codebook that is crowded anywhere gets no slope, and is searched instead.
+    const bool usable = __syncthreads_or(static_cast<int>(crowded)) == 0;
+    if (threadIdx.x == 0) range() = {usable ? slope : 0, origin};
   }
 
   // `slots` is shared memory of the thread's own, with room for the values.
   template <int kLength>
   [[nodiscard]] BITROOF_DEVICE CodeWords<kLength> encode(const Values<kLength>& values,
                                                          uint32_t slots) const {
-    if (!usable_) {
+    if (range().x == 0) {
       ptx::shared_at<Values<kLength>>(slots) = values;
 #pragma unroll 1
       for (int i = 0; i < kLength; ++i)
@@ -272,8 +276,6 @@ class CellEncoder : public Encoder<Output::kLevels> {
   [[nodiscard]] BITROOF_DEVICE int rounded_cell(float place) const {
     return bit_cast<int>(fmaf(place, static_cast<float>(last_cell()), kRounder));
   }
-
-  bool usable_;
 };
 
 // The rest is for the two fast kernels, whose rows are 16-bit floats or bytes, aligned to 16 bytes,

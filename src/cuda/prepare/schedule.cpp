@@ -7,7 +7,6 @@
 
 namespace bitroof::cuda {
 namespace preparing {
-int g_runs = 0;
 namespace {
 
 constexpr int kWarp = 32;
@@ -48,7 +47,7 @@ Choice choose_general(const Preparation& p) {
           .shape = {.threads = threads},
           .pieces = pieces,
           .blocks_per_row = output == Output::kFloats ? pieces : 1,
-          .share_of_bandwidth = 0.3};
+          .share_of_bandwidth = 0.2};
 }
 
 std::optional<Choice> choose_plain(const Preparation& p, const Device& device) {
@@ -59,11 +58,10 @@ std::optional<Choice> choose_plain(const Preparation& p, const Device& device) {
       block_of(t) > kPlainLargestBlock || output == Output::kLevels)
     return std::nullopt;
   // One run a thread finishes a row sooner, and two keep more bytes in flight.
-  int runs = p.x.rows > 2 * int64_t{device.processors} ||
-                     p.out.cols > int64_t{kPlainThreads} * kPlainLength
-                 ? 2
-                 : 1;
-  if (g_runs) runs = g_runs;
+  const int runs = p.x.rows > 2 * int64_t{device.processors} ||
+                           p.out.cols > int64_t{kPlainThreads} * kPlainLength
+                       ? 2
+                       : 1;
   const int whole_row = threads_for(p.out.cols, runs * kPlainLength);
   const int pieces = output == Output::kFloats ? ceil_div(whole_row, kFloatThreads) : 1;
   const int threads = round_up(ceil_div(whole_row, pieces), kWarp);
@@ -83,12 +81,10 @@ std::optional<Choice> choose_gather(const Preparation& p, const Device& device) 
   if (t.rotation == BITROOF_ROTATION_CONVROT || is_strided(t.gather) ||
       is_strided(t.column_scale) || p.out.cols > int64_t{kGatherThreads} * kGatherLength)
     return std::nullopt;
-  // With few rows, the general kernel's many short threads finish first, unless it must go back.
-  const bool in_one_pass =
-      !is_quantized(p.out) || p.out.cols <= int64_t{kGeneralThreads} * kGeneralLength;
-  if (in_one_pass &&
-      p.x.rows * p.out.cols <= int64_t{device.processors} * kGeneralThreads * kGeneralLength &&
-      !g_runs)
+  // A few rows are done sooner in pieces, as the general kernel takes them if they stay floats.
+  constexpr int64_t kLongestPiece = kGeneralThreads * kGeneralLength;
+  if (!is_quantized(p.out) && block_of(t) < kLongestPiece &&
+      p.x.rows * p.out.cols <= device.processors * kLongestPiece)
     return std::nullopt;
   const int threads = threads_for(p.out.cols, kGatherLength);
   const auto halves = static_cast<int>(p.x.cols / p.out.cols);
@@ -98,12 +94,18 @@ std::optional<Choice> choose_gather(const Preparation& p, const Device& device) 
   const int resident = std::clamp(
       device.processor_shared_bytes / (shared_bytes + kStaticSharedBytes + kReservedSharedBytes), 1,
       kGatherThreads / threads);
+  // Few blocks should spread over all processors.
+  constexpr int kMostPadded = 4;  // beyond which the padding for that would crowd one out
+  const auto even_share = ceil_div<int64_t>(p.x.rows, device.processors);
+  const bool spreads = even_share < resident && even_share <= kMostPadded;
   return Choice{.entry = &gather_entry(output_of(p)),
-                .shape = {.threads = threads, .shared_bytes = shared_bytes},
+                .shape = {.threads = threads,
+                          .shared_bytes = shared_bytes,
+                          .resident = spreads ? static_cast<int>(even_share) : 0},
                 .pieces = 1,
                 .blocks_per_row = 1,
                 .most_blocks = int64_t{resident} * device.processors,
-                .share_of_bandwidth = 0.6};
+                .share_of_bandwidth = 0.55};
 }
 
 Choice choose(const Preparation& p, const Device& device) {

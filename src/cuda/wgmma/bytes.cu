@@ -2,9 +2,6 @@
 #include "cuda/decoders/to_bytes.cuh"
 #include "cuda/wgmma/epilogue.cuh"
 
-#ifndef FP8_MODE
-#define FP8_MODE 1
-#endif
 namespace bitroof::cuda::wgmma {
 namespace {
 
@@ -133,11 +130,10 @@ BITROOF_DEVICE void sum_fp8(const Weight& w, const Block& block,
   };
 #pragma unroll
   for (float& sum : sums) sum = 0;
-  if (FP8_MODE > 0) enter_stage();
+  enter_stage();
 #pragma unroll 1
   for (int step = block.first_step; step < block.end_step; ++step) {
     const uint64_t x = ptx::swizzled_operand(block.ring + cursor.slot * layout.stage_bytes);
-    if (FP8_MODE == 0) enter_stage();
     float scales[2] = {1, 1};
 #pragma unroll
     for (int first = 0; first < kTileM; first += kRows) {
@@ -155,7 +151,7 @@ BITROOF_DEVICE void sum_fp8(const Weight& w, const Block& block,
         held.hold(cursor);
         held.release(layout);
         cursor.advance(layout);
-        if (FP8_MODE > 0 && step + 1 < block.end_step) enter_stage();
+        if (step + 1 < block.end_step) enter_stage();
       }
 #pragma unroll
       for (int i = 0; i < kRows / 2; ++i) {
@@ -222,10 +218,6 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
   ptx::let_next_kernel_start();
   reader.prepare(p, block.table, block.threads);
   if constexpr (traits_of(kCodes).table_bytes > 0) ptx::sync_first(block.threads);
-  if (layout.stagger > 0 && block.warp >= 4) {
-    ptx::barrier_wait(block.barriers, 0);
-    __nanosleep(layout.stagger * (block.warp / 4));
-  }
 
   Cursor cursor;
 #pragma unroll 1
@@ -281,26 +273,17 @@ __global__ void __launch_bounds__(variant_of(kCodes, kTileM).max_threads(), 1)
 
 }  // namespace
 
-#ifndef ONE
 Entry& find_entry(ByteCodes codes, int tile_m) {
   return select_tile<kByteCodeCount>(
       static_cast<size_t>(codes), tile_m,
       []<class Line, class Height>(Line /*line*/, Height /*height*/) -> Entry* {
         constexpr auto kCodes = static_cast<ByteCodes>(Line::value);
-        if constexpr (has_tile(kCodes, Height::value)
-#ifdef LEAN
-                      && kCodes == ByteCodes::kE4m3 &&
-                      (Height::value == 256 || Height::value == 128)
-#endif
-        ) {
+        if constexpr (has_tile(kCodes, Height::value)) {
           return &entry_of<bytes_kernel<kCodes, Height::value>>();
         } else {
           return nullptr;
         }
       });
 }
-#else
-void* one() { return (void*)bytes_kernel<ByteCodes::ONE, ONE_M>; }
-#endif
 
 }  // namespace bitroof::cuda::wgmma

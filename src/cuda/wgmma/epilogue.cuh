@@ -8,7 +8,7 @@ namespace bitroof::cuda::wgmma {
 
 // A quad takes two neighbouring rows of W, so that its results are neighbours in y. The upper quads
 // take them in reverse, which spreads each load over all banks.
-BITROOF_DEVICE bool rows_are_swapped() { return quad_index() >= 4; }
+BITROOF_DEVICE bool rows_are_swapped() { return (ptx::thread_index_anew() & 16) != 0; }
 
 template <class Source = InRows>
 BITROOF_DEVICE int own_row(int i) {
@@ -23,9 +23,11 @@ template <class T>
 class TileWriter {
  public:
   BITROOF_DEVICE TileWriter(const Problem& p, Tile tile, const PendingBias<2>& bias, int pair) {
-    first_m_ = tile.m + 2 * lane_in_quad();
+    const int own_m = 2 * (ptx::thread_index_anew() & 3);
+    swapped_ = rows_are_swapped();
+    first_m_ = tile.m + own_m;
     first_n_ = tile.n + 2 * pair;
-    rows_left_ = first_n_ < tile.n + tile.rows_n ? tile.rows_m - 2 * lane_in_quad() : 0;
+    rows_left_ = first_n_ < tile.n + tile.rows_n ? tile.rows_m - own_m : 0;
     pairs_ = static_cast<uint16_t*>(p.y.data) + first_m_ * p.y.row_stride + first_n_;
     for (int i = 0; i < 2; ++i) bias_[i] = bias.get(p, i);
   }
@@ -39,7 +41,7 @@ class TileWriter {
     } else {
       both = Pairs<T>::make(sums[j] + bias_[0], sums[2 + j] + bias_[1]);
     }
-    return ptx::permute(both, both, rows_are_swapped() ? 0x1032 : 0x3210);
+    return ptx::permute(both, both, swapped_ ? 0x1032 : 0x3210);
   }
 
   BITROOF_DEVICE void store_pairs(const Problem& p, int eighth, const float* sums) const {
@@ -55,7 +57,7 @@ class TileWriter {
                                    int rows_down) const {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const int n = first_n_ + (j / 2 ^ static_cast<int>(rows_are_swapped()));
+      const int n = first_n_ + (j / 2 ^ static_cast<int>(swapped_));
       if (8 * eighth + j % 2 < rows_left_ && n < p.w.n) {
         store(p.y, rows_down + first_m_ + 8 * eighth + j % 2, n, sums[j] + bias_[j / 2]);
       }
@@ -64,6 +66,7 @@ class TileWriter {
 
  private:
   int first_m_, first_n_, rows_left_;
+  bool swapped_;
   uint16_t* pairs_;
   float bias_[2];
 };
@@ -121,7 +124,7 @@ BITROOF_DEVICE void store_through_ring(const Problem& p, const Block& block,
   const int split = block.layout.split;
   const int own_rank = split == 1 ? 0 : block.part;
   const int part_bytes = block.threads * static_cast<int>(sizeof(float4));
-  const uint32_t own_place = block.ring + threadIdx.x * sizeof(float4);
+  const uint32_t own_place = block.ring + ptx::thread_index_anew() * sizeof(float4);
   const int first_owner =
       split == 1 ? 0
                  : block.warp - static_cast<int>(block.layout.by_parts.divide(block.warp)) * split;

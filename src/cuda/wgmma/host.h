@@ -42,6 +42,4 @@ inline int64_t row_sum_bytes(const Shape& shape) {
 // With a cluster for every tile.
 Layout make_layout(const Shape& shape, const Schedule& schedule);
 
-extern int g_band, g_stagger;
-
 }  // namespace bitroof::cuda::wgmma

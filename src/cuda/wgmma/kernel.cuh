@@ -16,8 +16,9 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
   constexpr int kSwizzle = variant_of(kCodes, kTileM).swizzle_bytes();
   constexpr int kBoxColumns = kBoxBytes / 2;
   constexpr int kSpan = kInstanceSpan == 0 || kInstanceSpan > kColumns ? kColumns : kInstanceSpan;
-  // Where the registers allow it.
+  // These two, where the registers allow it.
   constexpr bool kReadsAhead = traits_of(kCodes).bits != 8 || (kTileM != 64 && kTileM != 192);
+  constexpr bool kHoldsBias = can_stay(kInstanceSpan, kTileM);
   using Scaler =
       std::conditional_t<kInstanceSpan == 0, RowScaler<T, kCodes>, GroupScaler<T, kCodes, kSpan>>;
   const Layout& layout = block.layout;
@@ -25,6 +26,14 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
   uint32_t own_codes[2];
   for (int i = 0; i < 2; ++i)
     own_codes[i] = kept(Source::template code_offset<kCodes, kTileM>(layout, own_row<Source>(i)));
+  const auto own_address = [&](uint32_t stage, int i) {
+    // Swizzled neighbours differ in known bits, which spares a register.
+    if constexpr (kSwizzle != 0 && std::is_same_v<Source, InRows>) {
+      return (stage + own_codes[0]) ^ i * (kSwizzle | (kSwizzle >> 3 & 16));
+    } else {
+      return stage + own_codes[i];
+    }
+  };
   const int first_k = block.first_step * kColumns;
   Tile tile = tile_at(block.first_tile, layout);
   const auto row_in = [&](int i) -> uint32_t {
@@ -50,7 +59,12 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
 #pragma unroll 1
   for (uint32_t index = block.first_tile;;) {
     PendingBias<2> bias;
-    bias.request(p, {row_in(0), row_in(1)});
+    if constexpr (kHoldsBias) {
+      bias.request(p, {row_in(0), row_in(1)});
+    } else if (p.bias.data != nullptr) {
+      ptx::prefetch(
+          address_of({p.bias.data, p.bias.dtype, 1, w.n, 0, p.bias.stride}, 0, row_in(0)));
+    }
     scaler.fit_range(w, layout.factors, decoder, first_k, block.end_step * kColumns);
 
     float sums[kTileM / 2] = {};
@@ -68,7 +82,7 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
         }
       };
       const auto read = [&](int i, int unit) {
-        return decoder.read(SharedRow<kSwizzle != 0>{stage + own_codes[i]}, unit);
+        return decoder.read(SharedRow<kSwizzle != 0>{own_address(stage, i)}, unit);
       };
       enter_span_at(0);
       ptx::barrier_wait(cursor.filled(block.barriers), cursor.lap);
@@ -107,6 +121,7 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
       held.hold(cursor);
       cursor.advance(layout);
     }
+    if constexpr (!kHoldsBias) bias.request(p, {row_in(0), row_in(1)});
     ptx::wgmma_wait<0>();
     held.release(layout);
 
@@ -120,7 +135,8 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
     const Tile finished = tile;
     // The next tile's factors travel while this one is stored.
     index += layout.clusters;
-    const bool is_last = index >= layout.m_tiles * layout.n_tiles;
+    const bool is_last =
+        !can_stay(kInstanceSpan, kTileM) || index >= layout.m_tiles * layout.n_tiles;
     if (!is_last) {
       tile = tile_at(index, layout);
       scaler = make_scaler();

@@ -1,10 +1,10 @@
 #include "cuda/wgmma/host.h"
 
 namespace bitroof::cuda::wgmma {
-int g_band = 2048, g_stagger = 0;
 namespace {
 
 void lay_out_tiles(const Shape& shape, const Schedule& schedule, Layout& layout) {
+  constexpr int kBandBytes = 4096;  // of each column of x
   const auto tile_m = static_cast<int>(schedule.tile_m);
   layout.paired = schedule.paired ? 1 : 0;
   layout.buffered_rows = shape.stores_eights ? schedule.buffered_rows : 0;
@@ -19,8 +19,7 @@ void lay_out_tiles(const Shape& shape, const Schedule& schedule, Layout& layout)
   const int rows = layout.m_shares.count(0);
   layout.x_box_rows = schedule.paired ? ceil_div(rows, 16) * 8 : rows;
   layout.tile_n = static_cast<int>(schedule.tile_n);
-  layout.band = static_cast<uint32_t>(g_band / tile_m);
-  layout.stagger = g_stagger;
+  layout.band = static_cast<uint32_t>(kBandBytes / shape.x_bytes() / tile_m);
   layout.clusters = layout.m_tiles * layout.n_tiles;
   layout.parts = schedule.split;
   layout.split = schedule.paired ? 1 : cluster_size(schedule);

@@ -15,7 +15,7 @@ inline constexpr int kBoxBytes = 128;      // of a row of x or y: what the swizz
 
 // Tiles at least this tall can share x with a second block, and store y by the copy engine in boxes
 // of kStoredRows.
-inline constexpr int kTallTile = 128;
+inline constexpr int kTallTile = 160;
 inline constexpr int kStoredRows = 32;
 
 // Rows of x in a tile. Those between the powers of two waste less of the last wave of blocks.
@@ -31,13 +31,19 @@ constexpr bool has_tile(ByteCodes codes, int tile_m) {
   return common ? tile_m == 16 || tile_m % 32 == 0 : (tile_m & (tile_m - 1)) == 0;
 }
 
+// Whether a block can take one tile after another. Short tiles of grouped weights lack the
+// registers.
+BITROOF_HOST_DEVICE constexpr bool can_stay(int span, int tile_m) {
+  return span == 0 || tile_m > 128;
+}
+
 // What is fixed when a kernel is compiled.
 struct Variant {
   CodeTraits codes;
   int tile_m;
   int x_bytes;
   int columns;   // of a stage
-  int sum_rows;  // tile_m, and more if there is a second set of sums
+  int sum_rows;  // tile_m, and more for a second set of sums or a hungry decoder
 
   // What the register budget allows.
   [[nodiscard]] BITROOF_HOST_DEVICE constexpr int max_groups() const {
@@ -82,8 +88,10 @@ BITROOF_HOST_DEVICE constexpr int promoted_rows(int tile_m) {
 }
 
 BITROOF_HOST_DEVICE constexpr Variant variant_of(ByteCodes codes, int tile_m) {
+  const bool decodes_much = codes == ByteCodes::kLevels4 || codes == ByteCodes::kLevelsAnyWidth;
+  const int decoding = decodes_much && tile_m >= 128 ? 32 : 0;
   return {traits_of(codes), tile_m, 1, kPromotionColumns,
-          tile_m + (is_fp8(codes) ? promoted_rows(tile_m) : 0)};
+          tile_m + (is_fp8(codes) ? promoted_rows(tile_m) : decoding)};
 }
 
 // Offsets are bytes of shared memory. The decoder's table comes first, then the ring of stages,
@@ -115,7 +123,6 @@ struct Layout {
   int buffer_offset;
   int row_factor_offset, row_factor_bytes;
   int barrier_offset;
-  int stagger;
   int shared_bytes;
   // y has the kernel's 16-bit dtype, and neighbours along N can be stored together. Other outputs,
   // and split sums, pass through the ring, so each cluster then takes one tile.

@@ -96,7 +96,7 @@ struct InRows {
   using CodeDecoder = Decoder<T, kCodes>;
 
   // The pair of the tile's rows that this quad takes, among its own warpgroup's.
-  static BITROOF_DEVICE int own_pair() { return static_cast<int>(threadIdx.x) / 4; }
+  static BITROOF_DEVICE int own_pair() { return ptx::thread_index_anew() >> 2; }
 
   // The row of scale and of shift that serves row n.
   static BITROOF_DEVICE uint32_t factor_row(const Weight& /*w*/, uint32_t n) { return n; }
@@ -178,6 +178,7 @@ BITROOF_DEVICE void run_block(const Layout& layout, const Maps& maps, Multiply m
       .part = part,
       .first_step = static_cast<int>(layout.by_parts.divide(part * layout.steps)),
       .end_step = static_cast<int>(layout.by_parts.divide((part + 1) * layout.steps))};
+  __builtin_assume(block.first_step < block.end_step);
   const int warps = block.threads / kWarpSize;
   if (warp < layout.stages && ptx::elect_one_lane()) {
     for (Cursor cursor{warp}; cursor.slot < layout.stages;

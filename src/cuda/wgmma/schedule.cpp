@@ -27,6 +27,11 @@ Load load_for(const Shape& shape, const Schedule& schedule, const Layout& layout
                  cluster_size(schedule), shared_bytes, most_resident(shape, schedule));
 }
 
+bool can_stay(const Shape& shape, const Schedule& schedule) {
+  return shape.quantized ||
+         wgmma::can_stay(shape.instance().span, static_cast<int>(schedule.tile_m));
+}
+
 // Enough stages to keep memory busy, and no more: a deep ring delays its own first stage. They give
 // way to a further resident block while three are left.
 int choose_stages(const Shape& shape, Schedule schedule, const Device& device) {
@@ -50,49 +55,54 @@ int choose_buffered_rows(const Shape& shape, const Device& device, const Schedul
   return std::min(boxes * kStoredRows, static_cast<int>(schedule.tile_m));
 }
 
-// Cycles that one column of one warpgroup's rows takes from the schedulers.
-double issue_cycles(const Shape& shape, const Variant& variant) {
-  const double decoding = 0.5 * decode_cost(shape);
-  if (shape.quantized)
-    return decoding + 0.5 + (is_fp8(shape.byte_codes()) ? 0.5 + variant.tile_m / 200.0 : 0);
+// Cycles for one column of a block's tile, with `groups` warpgroups on the processor. Each unit's
+// share of one warpgroup's column adds up over the warpgroups; its latency does not.
+double column_cycles(const Shape& shape, const Variant& variant, double groups) {
+  const double tensor = variant.tile_m * variant.x_bytes / 64.0;
+  if (shape.quantized) {
+    const double promotion = is_fp8(shape.byte_codes()) ? 1 : 0;
+    const double issue = 0.71 * decode_cost(shape) + 1.25;
+    return soft_max({groups * issue, groups * (tensor + 0.40),
+                     1.60 * decode_cost(shape) + (1.19 + 0.97 * promotion) * tensor + 0.90});
+  }
   const int span = shape.instance().span;
-  return decoding + (span == 0 ? 0 : 0.67 + 41.0 / span) + 124.0 / variant.columns;
+  const double issue =
+      0.5 * decode_cost(shape) + (span == 0 ? 0 : 0.67 + 41.0 / span) + 124.0 / variant.columns;
+  const double shared_memory = 0.98 * tensor + 0.25 * shape.bits + (table_kib(shape) > 0 ? 0.2 : 0);
+  return soft_max({groups * issue, groups * shared_memory, 1.3 * issue + 0.33 * tensor + 0.9});
 }
 
 double cost_us(const Shape& shape, const Device& device, const Schedule& schedule,
                const Layout& layout, Load load) {
   const Variant variant = variant_of(shape, schedule.tile_m);
   const int tile_m = variant.tile_m;
-  const double columns = variant.columns;
-  const double issue = issue_cycles(shape, variant);
-  const double tensor = tile_m * variant.x_bytes / 64.0;
-  const double shared_memory = 0.98 * tensor + (shape.quantized ? 0.06 : 0.25) * shape.bits +
-                               (table_kib(shape) > 0 ? 0.2 : 0);
-  const double latency = 1.3 * issue + 0.33 * tensor + 0.9;
   const double groups = load.together * (layout.tile_n / double{kGroupRows});
-  const double column_cycles =
-      soft_max({groups * issue, groups * shared_memory, latency}) * (schedule.stages < 3 ? 1.3 : 1);
+  const double cycles = column_cycles(shape, variant, groups) * (schedule.stages < 3 ? 1.3 : 1);
 
   const double waves = static_cast<double>(load.in_all) / load.together;
-  const double own_columns = ceil_div(layout.steps, layout.parts) * columns;
+  const double own_columns = ceil_div(layout.steps, layout.parts) * variant.columns;
   // Blocks that share a processor each fetch their own copy of every stage.
   const double crowding = load.together > 1 && layout.m_tiles > 1 ? 1.1 : 1;
-  const double busy_us = waves * own_columns * column_cycles * crowding / device.cycles_per_us;
-  const double column_bytes =
-      variant.x_bytes * layout.x_box_rows + layout.n_shares.count(0) * shape.bytes_per_weight;
+  const double busy_us = waves * own_columns * cycles * crowding / device.cycles_per_us;
+  const double column_bytes = variant.x_bytes * layout.m_shares.count(0) +
+                              layout.n_shares.count(0) * shape.bytes_per_weight;
   const double l2_us =
       static_cast<double>(load.in_all) * own_columns * column_bytes / (58 * device.cycles_per_us);
   const double sums = groups * tile_m / 128;
   // A later wave of clusters must wait until a whole cluster's processors are free.
-  const double finish_us = layout.split == 1 ? waves * 0.28 * sums
+  const double finish_us = layout.split == 1 ? waves * (shape.quantized ? 0.6 : 0.28) * sums
                                              : waves * (0.4 + (tile_m > 128 ? 1.5 : 1.1) * sums) +
                                                    2.1 * (std::ceil(waves) - 1);
+  const bool restarts = layout.split == 1 && load.together == 1 && !can_stay(shape, schedule);
+  const double restart_us = restarts ? 1.5 * (waves - 1) : 0;
   const double scratch_us =
       splits_through_scratch(schedule)
           ? 3 + 4 * static_cast<double>(schedule.scratch_bytes) / device.bytes_per_us
           : 0;
-  return 2.3 + 0.02 * table_kib(shape) * load.together + finish_us + scratch_us +
-         soft_max({1.02 * memory_us(shape, device), busy_us, l2_us});
+  // Sharing x does not speed a stage up, but saves power, which limits long products.
+  const double saving = schedule.paired ? 0.97 : 1;
+  return 2.3 + 0.02 * table_kib(shape) * load.together + finish_us + restart_us + scratch_us +
+         saving * soft_max({1.02 * memory_us(shape, device), busy_us, l2_us});
 }
 
 }  // namespace
@@ -121,7 +131,8 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, Sched
   const Load load = load_for(shape, schedule, layout, device, layout.shared_bytes);
   schedule.resident = load.together;
   // A block that has a processor to itself stays, so that its ring never runs dry.
-  const bool stays = stores_directly(shape, schedule) && load.together == 1;
+  const bool stays =
+      stores_directly(shape, schedule) && load.together == 1 && can_stay(shape, schedule);
   schedule.blocks =
       stays ? std::min<int64_t>(layout.clusters, room) << layout.paired : tiles * schedule.split;
   if (stays) schedule.buffered_rows = choose_buffered_rows(shape, device, schedule);
@@ -146,7 +157,9 @@ void search_tile(const Shape& shape, const Device& device, Schedule schedule,
   const int64_t filling = std::min(device.processors / tiles, kMostParts);
   if (shape.has_scratch && filling > Device::kLargestCluster) consider(filling);
   schedule.paired = true;
-  if (schedule.tile_m >= kTallTile && shape.stores_pairs && shape.n > schedule.tile_n) consider(1);
+  if (schedule.tile_m >= kTallTile && shape.stores_pairs && shape.n > schedule.tile_n &&
+      tiles > device.processors)
+    consider(1);
 }
 
 std::optional<Schedule> search(const Shape& shape, const Device& device) {
