@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(bitroof VERSION 0.1.0 LANGUAGES CXX)
 
 option(BITROOF_CUDA "Build the CUDA backend if nvcc is found" ON)
+option(BITROOF_RELEASE_GPUS "Build for every supported GPU, and not just this machine's" OFF)
 option(BITROOF_TORCH "Build the PyTorch binding" OFF)
 option(BITROOF_TESTS "Build the C++ tests" OFF)
 
@@ -17,7 +18,24 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>")
+if(MSVC)
+  add_compile_options(
+    "$<$<COMPILE_LANGUAGE:CXX>:/utf-8;/bigobj;/Zc:preprocessor;/Zc:__cplusplus>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=/utf-8,/bigobj,/Zc:preprocessor,/Zc:__cplusplus>")
+elseif(MINGW)
+  # GCC cannot align Windows' stack to more than 16 bytes, but spills wider vectors as if it had.
+  add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wa,-muse-unaligned-vector-move>")
+  add_link_options(-static)  # so that no DLL of the compiler's is needed
+endif()
+if(WIN32)
+  # The same names from every compiler, and all in one folder, where Windows looks for them.
+  set(CMAKE_SHARED_LIBRARY_PREFIX_CXX "")
+  set(CMAKE_SHARED_MODULE_PREFIX_CXX "")
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+endif()
 
+include(GNUInstallDirs)
 include(cmake/DetectCuda.cmake)
 
 # Objects, so that the tests can reach the planner without the library exporting it.
@@ -46,20 +64,21 @@ set_property(SOURCE src/api/api.cpp PROPERTY COMPILE_DEFINITIONS
 
 add_library(bitroof SHARED)
 target_link_libraries(bitroof PRIVATE bitroof_core)
-target_include_directories(bitroof INTERFACE include)
-# The static CUDA runtime must not be confused with the host program's own.
-target_link_options(bitroof PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>")
+target_include_directories(bitroof INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_options(bitroof PRIVATE
+  "$<$<PLATFORM_ID:Linux>:LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map>")
+add_library(bitroof::bitroof ALIAS bitroof)
 
 if(BITROOF_TORCH)
   add_subdirectory(src/torch)
 else()
-  install(TARGETS bitroof)
-  install(FILES include/bitroof.h TYPE INCLUDE)
+  include(cmake/Install.cmake)
 endif()
 
 if(BITROOF_TESTS)
   enable_testing()
   add_subdirectory(tests/core)
+  add_subdirectory(tests/package)
   if(BITROOF_CUDA_ARCHITECTURES AND LINUX)
     add_subdirectory(tests/emulator)
   endif()

@@ -1,5 +1,5 @@
 # Every target does its own set-up: tools in $(VENV), build products in build/.
-#   make demo | bench [ARGS="..."]    make test | lint | release-check | clean
+#   make demo | bench [ARGS="..."]    make test | lint | wheel | release-check | clean
 # CMAKE_ARGS reaches CMake, as in `make test CMAKE_ARGS=-DBITROOF_CUDA=OFF`.
 
 PYTHON ?= python3
@@ -8,8 +8,10 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BUILD := build/dev
 RELEASE := build/release
 OLDEST_TORCH := torch==2.10.*
-SANITIZE := -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
-RELEASE_GPUS := 75-real 86-real 90a-real 120-real
+SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+WHEEL := BITROOF_RELEASE_GPUS=ON BITROOF_CHECK_KERNELS=ON
+MOST_WHEEL_BYTES := 40000000
+GOOGLETEST_SOURCE ?= /usr/src/googletest
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -27,7 +29,8 @@ NVCC := $(realpath $(shell command -v "$${CUDACXX:-nvcc}"))
 
 .PHONY: demo bench test build clean have-googletest always \
   lint lint-python lint-format lint-cpp lint-cuda \
-  release-check check-architectures check-wheel check-sanitizers
+  check-sanitizers release-check wheel check-oldest-torch check-newest-torch check-sdist check-git \
+  check-windows check-fuzz sdist
 .DELETE_ON_ERROR:
 # The steps share one environment and one build folder, and each is parallel inside.
 .NOTPARALLEL:
@@ -86,7 +89,7 @@ else
 endif
 
 clean:
-	rm -rf build
+	rm -rf build dist
 
 have-googletest:
 	@test $(GOOGLETEST) = ON
@@ -120,35 +123,69 @@ $(BUILD)/.installed: $(VENV)/.has-tools $(BUILD).options pyproject.toml $(NATIVE
 	  --config-settings=cmake.define.BITROOF_TESTS=$(GOOGLETEST)
 	@touch $@
 
-# Slow checks before a release
+# Checks of other builds
 
-release-check: check-architectures check-wheel check-sanitizers
+CPU_ONLY := -G Ninja -S . -DBITROOF_CUDA=OFF -DBITROOF_TESTS=ON
 
-check-architectures: $(VENV)/.has-tools
-	@test -n "$(NVCC)" || { echo "$@ needs nvcc."; exit 1; }
-	for gpu in $(RELEASE_GPUS); do \
-	  "$(BIN)/cmake" -G Ninja -S . -B $(RELEASE)/$$gpu -DCMAKE_CUDA_ARCHITECTURES=$$gpu && \
-	  "$(BIN)/cmake" --build $(RELEASE)/$$gpu || exit; \
-	done
-
-# The wheel is built against the newest torch, and must run under the oldest.
-check-wheel: $(VENV)/.has-tools
-	rm -rf $(RELEASE)/dist
-	$(PIP) wheel --no-build-isolation --no-deps --wheel-dir $(RELEASE)/dist . \
-	  --config-settings=build-dir=$(RELEASE)/wheel
-	wheel=$$(ls "$$PWD"/$(RELEASE)/dist/*.whl) && outside=$$(mktemp -d) && \
-	  trap 'rm -rf "$$outside"' EXIT && cd "$$outside" && unset PYTHONPATH && \
-	  "$(BIN)/python" -m venv env && \
-	  env/bin/python -m pip install --quiet "$(OLDEST_TORCH)" "$$wheel[demo]" && \
-	  env/bin/bitroof info && \
-	  env/bin/bitroof bench --shapes 512x1024 --rows 1,16,100 --peers none --footprint 4 \
-	    --seconds 0.02 --formats int4 int8-convrot fp8 orbit4 && \
-	  env/bin/bitroof demo --tokens 16
-
+# The C library on its own, so this also installs it and builds a separate project against it.
 check-sanitizers: $(VENV)/.has-tools
 	@test $(GOOGLETEST) = ON || { echo "$@ needs GoogleTest."; exit 1; }
-	"$(BIN)/cmake" -G Ninja -S . -B $(RELEASE)/sanitizers -DBITROOF_CUDA=OFF -DBITROOF_TESTS=ON \
-	  -DCMAKE_BUILD_TYPE=Debug \
+	"$(BIN)/cmake" $(CPU_ONLY) -B build/sanitizers -DCMAKE_BUILD_TYPE=Sanitize \
 	  -DCMAKE_CXX_FLAGS="$(SANITIZE)" -DCMAKE_C_FLAGS="$(SANITIZE)"
-	"$(BIN)/cmake" --build $(RELEASE)/sanitizers
-	$(CTEST) $(RELEASE)/sanitizers
+	"$(BIN)/cmake" --build build/sanitizers
+	$(CTEST) build/sanitizers
+
+# Slow checks before a release. Each runs alone too, and only `wheel` compiles for GPUs.
+release-check: wheel check-oldest-torch check-newest-torch check-sdist check-git check-windows \
+  check-fuzz
+
+# Fails on register spills or serialized wgmma in any release target.
+wheel: $(VENV)/.has-tools
+	rm -f dist/*.whl
+	$(PIP) wheel --verbose --no-build-isolation --no-deps --wheel-dir dist . \
+	  --config-settings=build-dir=$(RELEASE)/wheel $(addprefix --config-settings=cmake.define.,$(WHEEL))
+	@ls -l dist/*.whl; test $$(cat dist/*.whl | wc -c) -lt $(MOST_WHEEL_BYTES) || \
+	  { echo "The wheel must be under $(MOST_WHEEL_BYTES) bytes."; exit 1; }
+
+TRY := PYTHON="$(BIN)/python" .ci/try-install
+
+# The wheel is built against the newest torch, and must run under the oldest.
+check-oldest-torch: wheel
+	$(TRY) "$(OLDEST_TORCH)" "$(CURDIR)"/dist/*.whl
+
+check-newest-torch: wheel
+	DEMO=1 $(TRY) "$(CURDIR)"/dist/*.whl transformers
+
+sdist: $(VENV)/.has-tools
+	rm -f dist/*.tar.gz
+	"$(BIN)/python" -c "from scikit_build_core.build import build_sdist; build_sdist('dist')"
+
+# For the CPU only: the wheel has compiled the same GPU sources, and the sdist must hold them all.
+check-sdist: sdist
+	@mkdir -p $(RELEASE)
+	tar tf dist/*.tar.gz | cut -d / -f 2- > $(RELEASE)/sdist-files
+	! git ls-files CMakeLists.txt cmake include python src | grep -vxFf $(RELEASE)/sdist-files
+	CMAKE_ARGS="$(CMAKE_ARGS) -DBITROOF_CUDA=OFF" $(TRY) "$(CURDIR)"/dist/*.tar.gz
+
+# Of the last commit.
+check-git: $(VENV)/.has-tools
+	CMAKE_ARGS="$(CMAKE_ARGS) -DBITROOF_CUDA=OFF" $(TRY) "git+file://$(CURDIR)@$$(git rev-parse HEAD)"
+
+# Debian: g++-mingw-w64-x86-64-posix, wine, wine64 and googletest.
+WINDOWS := $(abspath $(RELEASE))/windows
+MINGW := --toolchain "$(CURDIR)/cmake/mingw.cmake" -DCMAKE_BUILD_TYPE=Release
+
+check-windows: $(VENV)/.has-tools
+	@command -v wine >/dev/null || { echo "$@ needs Wine."; exit 1; }
+	"$(BIN)/cmake" $(MINGW) -G Ninja -S "$(GOOGLETEST_SOURCE)" -B "$(WINDOWS)/googletest" \
+	  -DBUILD_GMOCK=OFF -DCMAKE_INSTALL_PREFIX="$(WINDOWS)/prefix"
+	"$(BIN)/cmake" --build "$(WINDOWS)/googletest" --target install
+	"$(BIN)/cmake" $(MINGW) $(CPU_ONLY) -B "$(WINDOWS)/bitroof" \
+	  -DGTest_DIR="$(WINDOWS)/prefix/lib/cmake/GTest"
+	"$(BIN)/cmake" --build "$(WINDOWS)/bitroof"
+	export WINEPREFIX="$(WINDOWS)/wine" WINEDEBUG=-all && wine wineboot && $(CTEST) "$(WINDOWS)/bitroof"
+
+# The fuzzers of `make test`, with twenty times the cases.
+check-fuzz: check-sanitizers build $(VENV)/.has-test
+	build/sanitizers/tests/core/core_tests --gtest_filter='Fuzz.*' --gtest_repeat=20 --gtest_brief=1
+	"$(BIN)/python" -m pytest tests/test_fuzz.py --fuzz-rounds 20

@@ -9,6 +9,7 @@ from backends import Backend, has_native_cuda, planned_as
 
 def pytest_addoption(parser):
     parser.addoption("--plan-as", metavar="sm_NN", help="choose GPU kernels as this device would")
+    parser.addoption("--fuzz-rounds", type=int, default=1, help="multiplies the fuzzers' cases")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -162,7 +162,7 @@ def test_the_check_notices_a_dropped_group_in_the_last_slab(monkeypatch):
     monkeypatch.setattr(check, "SLAB_ELEMENTS", 2 * 4096)
     torch.manual_seed(0)
     x, weight = torch.randn(5, 4096).bfloat16(), torch.randn(64, 4096)
-    limit = check.tolerance(torch.bfloat16, own.ROUNDINGS)
+    limit = check.tolerance(torch.bfloat16, check.OWN_ROUNDINGS)
     y = (x.float() @ weight.T).bfloat16()
     assert check.worst_error(y, x, weight) < limit
     assert check.worst_error(y[:1], x, weight) == math.inf

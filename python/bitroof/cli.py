@@ -104,6 +104,16 @@ def _add_device_options(parser: Parser, activations: bool = True) -> None:
     parser.add_argument("--threads", type=_one(_count), help="CPU threads (default: torch's)")
 
 
+def _add_plan_as(parser: Parser) -> None:
+    parser.add_argument("--plan-as", metavar="sm_NN", help="choose kernels as this GPU would")
+
+
+def _add_selftest_options(parser: Parser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: all that bitroof can use)")
+    _add_plan_as(parser)
+    parser.set_defaults(run=_selftest)
+
+
 def _add_bench_options(parser: Parser) -> None:
     layers = parser.add_mutually_exclusive_group()
     _add_list(
@@ -147,7 +157,7 @@ def _add_bench_options(parser: Parser) -> None:
     )
     _add_device_options(parser)
     parser.add_argument("--kernel", help="force this kernel; `bitroof info` lists them")
-    parser.add_argument("--plan-as", metavar="sm_NN", help="choose kernels as this GPU would")
+    _add_plan_as(parser)
     parser.add_argument(
         "--between", action="store_true", help="run an elementwise kernel before each layer"
     )
@@ -241,6 +251,14 @@ def _info(_: argparse.Namespace) -> int:
     return 0
 
 
+def _selftest(options: argparse.Namespace) -> int:
+    from bitroof.info import choose_device, usable_devices
+    from bitroof.selftest import run_selftest
+
+    devices = usable_devices() if options.device is None else [choose_device(options.device)[0]]
+    return 0 if run_selftest(devices, options.plan_as) else FAILURE
+
+
 def _bench(options: argparse.Namespace) -> int:
     from bitroof.bench.command import run_bench
     from bitroof.info import native_dtype
@@ -313,6 +331,7 @@ def make_parser() -> Parser:
         return commands.add_parser(name, help=summary, description=summary)
 
     add("info", "show the version, the build, the devices and the kernels").set_defaults(run=_info)
+    _add_selftest_options(add("selftest", "check every kernel that this machine can run"))
     _add_bench_options(add("bench", "check and time bitroof beside dense layers and its peers"))
     _add_demo_options(add("demo", "quantize a language model and compare it with the original"))
     _add_inspect_options(add("inspect", "show what a checkpoint holds"))

@@ -98,7 +98,12 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
     }
 
 
-def print_info() -> None:
+def usable_devices() -> list[str]:
+    gpus = [gpu for gpu in range(torch.cuda.device_count()) if not _obstacle(gpu)]
+    return ["cpu", *(f"cuda:{gpu}" for gpu in gpus)]
+
+
+def print_environment() -> None:
     console = make_console()
     architectures = bitroof.cuda_architectures()
     console.print(
@@ -113,7 +118,11 @@ def print_info() -> None:
         note = f" ({obstacle})" if obstacle else ""
         console.print(f"  cuda:{gpu}: {device_name(f'cuda:{gpu}')}{note}")
 
+
+def print_info() -> None:
+    print_environment()
+    console = make_console()
     console.print("\nKernels:")
-    for backend in ("cpu", "cuda") if architectures else ("cpu",):
-        for kernel in bitroof.testing.kernels(backend):
+    for backend in ("cpu", "cuda") if bitroof.cuda_architectures() else ("cpu",):
+        for kernel in bitroof.testing.kernels(backend, any_layout=True):
             console.print(f"  {kernel}")

@@ -167,7 +167,8 @@ def _orbit_codebook(k: int, bits: int, device: torch.device) -> tuple[Tensor, Te
     return boundaries.to(device), levels.to(device), scale
 
 
-def _quantize(rows: Tensor, activations: int) -> tuple[Tensor, Tensor]:
+def quantize_rows(rows: Tensor, activations: int) -> tuple[Tensor, Tensor]:
+    """The codes and scales of float32 rows that are already transformed."""
     if activations not in (INT8, FP8):
         boundaries, levels, level_scale = _orbit_codebook(rows.shape[-1], activations, rows.device)
         codes, norms = _nearest_levels(rows, boundaries, levels, _ORBIT_EPSILON)
@@ -188,7 +189,7 @@ def _prepare(
     rows = transform(rows, tensors.gather, tensors.column_scale, layout.rotation, layout.block)
     if steps.activations == FLOAT:
         return rows.to(x.dtype), None
-    return _quantize(rows, steps.activations)
+    return quantize_rows(rows, steps.activations)
 
 
 def _quantize_slabs(

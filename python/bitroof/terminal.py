@@ -1,12 +1,13 @@
 """Output of the command line. Text stays text: no markup, and no control characters."""
 
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
 from rich.console import Console
 from rich.table import Table
+
+from bitroof.text import escape_controls
 
 PIPED_WIDTH = 100
 GAP = 2
@@ -20,9 +21,8 @@ def make_console(stream: TextIO | None = None) -> Console:
 
 def printable(text: str) -> str:
     """Spells out control characters, and whatever the terminal's encoding lacks."""
-    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda c: f"\\x{ord(c[0]):02x}", text)
     encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return escape_controls(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def first_line(error: BaseException) -> str:

@@ -21,11 +21,16 @@ _planned: list[int] = []
 _portable_override: list[torch.library.Library] = []
 
 
-def kernels(device: torch.device | str) -> tuple[str, ...]:
-    """The rows of the kernel table for a kind of device, or "portable" alone if it has none."""
+def kernels(device: torch.device | str, *, any_layout: bool = False) -> tuple[str, ...]:
+    """The rows of the kernel table for a kind of device, or "portable" alone if it has none.
+
+    `any_layout` adds those that read only the orders of bytes that other programs hand over.
+    """
     kind = torch.device(device).type
     if kind == "cpu" or (kind == "cuda" and torch.ops.bitroof.runs_on_cuda()):
-        return tuple(name for name in _TABLE if name.startswith(kind))
+        return tuple(
+            name for name in _TABLE if name.startswith(kind) or (any_layout and name.endswith(kind))
+        )
     return (_PORTABLE,)
 
 

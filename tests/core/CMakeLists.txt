@@ -5,6 +5,7 @@ add_executable(core_tests
   activations_test.cpp
   api_test.cpp
   elementwise_test.cpp
+  fuzz_test.cpp
   kernel_fixture.cpp
   layouts_test.cpp
   linear_test.cpp

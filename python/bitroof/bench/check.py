@@ -6,7 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from bitroof.activations import ACTIVATIONS
+from bitroof.portable import quantize_rows
+
 SLAB_ELEMENTS = 1 << 24
+# The transformed input, the decoded weight and the output may each be rounded once.
+OWN_ROUNDINGS = 6
 # Above this, rounding the operands to f16 is a twentieth of what is allowed, and ten times faster.
 COARSE_TOLERANCE = 0.04
 
@@ -39,10 +44,27 @@ def worst_error(
         size = expected.abs() + torch.linalg.vector_norm(exact_x, dim=1, keepdim=True) * typical
         error = (y_slab - expected).abs() / size.clamp_min(torch.finfo(size.dtype).tiny)
         worst = torch.maximum(worst, error.max())
-    return as_number(worst)
+    return _as_number(worst)
 
 
-def as_number(worst: Tensor) -> float:
+def quantizer_error(codes: Tensor, scale: Tensor, rows: Tensor, activations: str) -> float:
+    """How much further any value is from f32 `rows` than torch operations put it, in codes."""
+    best, best_scale = quantize_rows(rows, ACTIVATIONS[activations])
+    excess = (codes.float() * scale - rows).abs_() - (best.float() * best_scale - rows).abs_()
+    return _as_number((excess / best_scale).max())
+
+
+def quantizer_tolerance(activations: str) -> float:
+    """An orbit boundary is halfway between two centroids, and not between their surrogates."""
+    return 1.01 if activations.startswith("orbit") else 0.01
+
+
+def sum_error(activations: str) -> float:
+    """Tensor cores keep about 13 bits of a sum of FP8 products, until it is promoted."""
+    return 0.005 if activations == "fp8" else 0
+
+
+def _as_number(worst: Tensor) -> float:
     return math.inf if worst.isnan() else worst.item()
 
 

@@ -9,17 +9,10 @@ import torch
 from torch import Tensor
 
 import bitroof
-from bitroof.activations import ACTIVATIONS
 from bitroof.bench import check
 from bitroof.bench.layer import Layer
 from bitroof.bench.sample import Sample
 from bitroof.bench.settings import BITROOF, LORA, PRODUCT, QUANTIZER, Adapters, Format
-from bitroof.portable import quantize_activations as quantize_in_torch
-
-# The transformed input, the decoded weight and the output may each be rounded once.
-ROUNDINGS = 6
-# Tensor cores keep about 13 bits of a sum of FP8 products, until it is promoted.
-FP8_SUM_ERROR = 0.005
 
 
 def contenders(format: Format, lora: Adapters | None) -> dict[str, Callable[[Sample], Layer]]:
@@ -53,8 +46,8 @@ def whole_call(sample: Sample) -> Layer:
         sample.weight.nbytes,
         sample.stored,
         partial(_as_multiplied, sample),
-        ROUNDINGS,
-        FP8_SUM_ERROR if mode == "fp8" else 0,
+        check.OWN_ROUNDINGS,
+        check.sum_error(mode),
     )
 
 
@@ -63,20 +56,15 @@ def _product(sample: Sample) -> Layer:
 
 
 def _quantizer(sample: Sample) -> Layer:
-    mode = ACTIVATIONS[sample.format.activations]
+    mode = sample.format.activations
 
     def worst_error(scale: Tensor, x: Tensor) -> float:
-        """How much further any value is from the input than torch's own rounding, in codes."""
-        codes, worst = _quantize(sample, x).codes, torch.zeros((), device=x.device)
         rows = max(1, check.SLAB_ELEMENTS // x.shape[1])
-        for slab in zip(x.split(rows), codes.split(rows), scale.split(rows), strict=True):
-            x_slab, found, found_scale = slab
-            exact = sample.rotate(x_slab.float())
-            best, best_scale = quantize_in_torch(exact, *sample.unrotated.arguments, mode)
-            excess = (found.float() * found_scale - exact).abs_()
-            excess -= (best.float() * best_scale - exact).abs_()
-            worst = torch.maximum(worst, (excess / best_scale).max())
-        return check.as_number(worst)
+        slabs = (part.split(rows) for part in (_quantize(sample, x).codes, scale, x))
+        return max(
+            check.quantizer_error(codes, scales, sample.rotate(values.float()), mode)
+            for codes, scales, values in zip(*slabs, strict=True)
+        )
 
     return replace(
         whole_call(sample),
@@ -85,8 +73,7 @@ def _quantizer(sample: Sample) -> Layer:
         nbytes=0,
         worst_error=worst_error,
         roundings=0,
-        # An orbit boundary is halfway between two centroids, and not between their surrogates.
-        extra_error=1.01 if sample.format.activations.startswith("orbit") else 0.01,
+        extra_error=check.quantizer_tolerance(mode),
     )
 
 
@@ -107,5 +94,5 @@ def _with_adapters(adapters: Adapters, sample: Sample) -> Layer:
         function=lambda weight, x: bitroof.linear(x, weight, activations=mode, lora=lora),
         reference=torch.cat([sample.stored, *(up.float() * s for _, up, s in lora)], 1),
         rotate=lambda x: torch.cat([_as_multiplied(sample, x), x @ downs.T], 1),
-        roundings=ROUNDINGS + 2,
+        roundings=check.OWN_ROUNDINGS + 2,
     )

@@ -50,10 +50,6 @@ class Sample:
         return self.weight.transform is not None
 
     @property
-    def unrotated(self) -> bitroof.Weight:
-        return _without_transform(self.weight)
-
-    @property
     def convrot(self) -> int:
         """The rotation's block, or 0 if the rotation is not ConvRot."""
         return self.weight.layout.block if self.weight.layout.rotation == layout.CONVROT else 0
@@ -122,10 +118,8 @@ def quantize_as(dense: Tensor, format: Format) -> bitroof.Weight:
     else:
         names = ", ".join(bitroof.FORMATS)
         raise ValueError(f"a format must be {names}, fp8-block or table1..8; got {format.name!r}")
-    return weight if format.rotate else _without_transform(weight)
-
-
-def _without_transform(weight: bitroof.Weight) -> bitroof.Weight:
+    if format.rotate:
+        return weight
     plain = replace(weight.layout, rotation=layout.NO_ROTATION, block=0)
     tensors = weight.tensors._replace(gather=None, column_scale=None)
     return bitroof.Weight(plain.text, tensors, weight.dtype)

@@ -26,6 +26,7 @@ from bitroof.convert import (
 )
 from bitroof.layout import FLOAT_DTYPES
 from bitroof.module import Linear
+from bitroof.text import escape_controls
 from bitroof.weight import Weight
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -54,9 +55,13 @@ def load(
     plan = _Plan(model, None if device is None else torch.device(device), activations)
     # The caller may still be inside `with torch.device("meta")`.
     with torch.device("cpu"), torch.no_grad():
-        plan.read(detect(Source.open(path, revision)), prefix)
+        try:
+            plan.read(detect(Source.open(path, revision)), prefix)
+        except ValueError as error:  # which quotes the file, and may end in a terminal
+            error.args = (escape_controls(str(error)),)
+            raise
     for message in plan.warnings:  # which a filter may turn into errors
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(escape_controls(message), stacklevel=2)
     plan.commit()
     return model
 
