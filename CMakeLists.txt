@@ -69,6 +69,7 @@ target_link_options(bitroof PRIVATE
   "$<$<PLATFORM_ID:Linux>:LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map>")
 add_library(bitroof::bitroof ALIAS bitroof)
 
+add_subdirectory(src/hosts)
 if(BITROOF_TORCH)
   add_subdirectory(src/torch)
 else()
