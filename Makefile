@@ -8,7 +8,9 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BUILD := build/dev
 RELEASE := build/release
 OLDEST_TORCH := torch==2.10.*
-SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+# With -O1 or inline checks, the unrolled kernels take five times as long to compile.
+SANITIZE := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all \
+  --param=asan-instrumentation-with-call-threshold=0
 WHEEL := BITROOF_RELEASE_GPUS=ON BITROOF_CHECK_KERNELS=ON
 MOST_WHEEL_BYTES := 40000000
 GOOGLETEST_SOURCE ?= /usr/src/googletest

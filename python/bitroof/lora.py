@@ -111,8 +111,11 @@ def _scaled_downs(adapters: Sequence[Adapter]) -> tuple[Tensor, float]:
     largest = max(strengths, key=abs)
     stacked = _stack(downs, 0)
     if any(strength != largest for strength in strengths):
-        parts = stacked.split_with_sizes([len(down) for down in downs])
-        torch._foreach_mul_(parts, [strength / largest for strength in strengths])  # one kernel
+        # On a GPU three of these take half the time of one _foreach_mul_, which has few blocks.
+        parts = stacked.split_with_sizes([down.shape[0] for down in downs])
+        for part, strength in zip(parts, strengths, strict=True):
+            if strength != largest:
+                part.mul_(strength / largest)
     return stacked, largest
 
 

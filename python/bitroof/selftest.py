@@ -28,7 +28,7 @@ FORMATS = (
 )
 # For each kind of device, a layer of several tiles and a ragged one, and the rows to run them at.
 LAYERS = {
-    "cpu": {Shape(72, 512): (1, 3, 33), Shape(13, 204): (2, 17)},
+    "cpu": {Shape(104, 768): (1, 3, 8, 33), Shape(13, 204): (2, 17)},
     "cuda": {Shape(1040, 2304): (1, 2, 16, 50, 200, 1100), Shape(203, 1108): (1, 9, 130)},
 }
 # The orders of bytes that other programs hand over: order, bits, code type and group size.
@@ -73,17 +73,14 @@ class Tester:
         self.tallies = {name: Tally() for name in (*self.kernels, QUANTIZERS)}
 
     def run(self) -> None:
-        dtypes = itertools.cycle(DTYPES)
+        input_acts = itertools.cycle([None, None, "gelu_tanh", None, "swiglu"])
         for case in itertools.chain(self._quantized_weights(), self._foreign_weights()):
             text, tensors = case.weight.layout.text, case.weight.tensors
             if case.activations != "float":
                 tensors = portable.with_rounded_table(tensors)
             stored = portable.dequantize(text, *tensors)
-            # Each dtype has code of its own in a GPU's kernels, and in the CPU's only at the edges.
-            input_acts = itertools.cycle([None, None, "gelu_tanh", None, "swiglu"])
-            for m in case.row_counts:
-                for dtype in DTYPES if self.device.type == "cuda" else [next(dtypes)]:
-                    self._test(case, stored, m, dtype, next(input_acts))
+            for m, dtype in itertools.product(case.row_counts, DTYPES):
+                self._test(case, stored, m, dtype, next(input_acts))
 
     def _random(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device, dtype)
