@@ -122,11 +122,10 @@ def program(monkeypatch):
     class ScaledFP8WeightTensor(types.SimpleNamespace):
         axis, requires_grad, dtype = 0, False, F32
 
-        def linear(self, input, bias=None):
+        def _linear_fallback(self, input, bias=None):
             return torch.nn.functional.linear(input, self._data.float() * self._scale, bias)
 
-        def _linear_scaled(self):
-            pass
+        _linear_scaled = _linear_fallback
 
     class QLinearInt8ConvRot(types.SimpleNamespace):
         weight_qtype, _convrot_group_size = "convrot", 64
@@ -159,11 +158,15 @@ def program(monkeypatch):
         scale = dense.abs().amax(1, keepdim=True) / 127
         int8 = quanto.quantize_weight(dense, quanto.qint8, 0, scale)
         fp8 = ScaledFP8WeightTensor(_data=dense.to(E4M3), _scale=scale[0, 0])
-        fp8._linear_impl = ScaledFP8WeightTensor._linear_scaled
         rotated = QLinearInt8ConvRot(qweight=int8, bias=bias)
         linear = torch.nn.functional.linear
         return lambda x: torch.stack(
-            [linear(x, int8, bias), rotated.forward(x), 50 * fp8.linear(x, bias / 50)]
+            [
+                linear(x, int8, bias),
+                rotated.forward(x),
+                fp8._linear_scaled(x),
+                fp8._linear_fallback(x, bias),
+            ]
         )
 
     return types.SimpleNamespace(layers=layers, quanto=quanto)
@@ -178,7 +181,7 @@ def test_install_takes_over_all_three_kinds_of_layer(program, device, monkeypatc
         with monkeypatch.context() as settings:
             settings.setattr(function, "forward", None)
             y, count = counting_products(program.layers(device), x.to(device))
-    assert (none, count) == (0, 3)
+    assert (none, count) == (0, 4)
     assert_near(y, expected)
     assert counting_products(program.layers("cpu"), x)[1] == 0
 
@@ -194,7 +197,8 @@ def test_the_plugin_quantizes_activations_if_wangp_is_set_to(program):
     finally:
         wangp.uninstall()
     errors = (y - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))
-    assert ((errors > 1e-3) & (errors < 5e-2)).all()
+    assert (errors > 1e-3).tolist() == [True, True, True, False]
+    assert errors.max() < 5e-2
 
 
 @pytest.mark.parametrize(

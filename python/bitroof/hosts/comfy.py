@@ -16,10 +16,10 @@ from bitroof.activations import FLOAT, INPUT_ACTS, INT8, NO_INPUT_ACT, check_inp
 from bitroof.autograd import run_linear, run_plain_linear
 from bitroof.hosts.patching import Host, Patches, in_front_of
 from bitroof.hosts.weights import (
+    NATIVE_DEVICES,
     NO_MORE_TENSORS,
     as_vector,
     byte_weight,
-    native_devices,
     row_scales,
 )
 from bitroof.layout import CONVROT, FLOAT_DTYPES, SIGNED, layout_text
@@ -147,7 +147,7 @@ def _register_backend() -> None:
     parameter = _HOST.find("constraints", "ParamConstraint")
     result = _HOST.find("constraints", "ValidationResult")
     floats = parameter(dtypes=frozenset(FLOAT_DTYPES))
-    operands = {
+    operands: dict[Callable[..., Tensor], dict[str, Any]] = {
         int8_linear: {
             "x": floats,
             "weight": parameter(dtypes=frozenset(_INT8)),
@@ -157,7 +157,7 @@ def _register_backend() -> None:
     }
     capabilities = {
         function.__name__: constraints(
-            params=own, default_devices=native_devices(), call_rules=(_call_rule(function, result),)
+            params=own, default_devices=NATIVE_DEVICES, call_rules=(_call_rule(function, result),)
         )
         for function, own in operands.items()
     }
@@ -174,7 +174,6 @@ def _register_fp8() -> None:
     register = _HOST.find("tensor.base", "register_layout_op")
     layout = _HOST.find("tensor.fp8", "TensorCoreFP8Layout")
     is_enabled = functools.partial(_HOST.find("registry", "registry.is_available"), BACKEND)
-    devices = native_devices()
 
     def is_fp8(tensor: Any) -> bool:
         return isinstance(tensor, quantized) and issubclass(tensor.layout_cls, layout)
@@ -191,7 +190,7 @@ def _register_fp8() -> None:
             or isinstance(bias, quantized)
             or dtype not in FLOAT_DTYPES
             or codes.dtype not in _FP8
-            or codes.device.type not in devices
+            or codes.device.type not in NATIVE_DEVICES
             or any(each is not None and each.numel() != 1 for each in (scale, x_scale))
             or any(each is not None and each.device != x.device for each in (scale, x_scale))
             or (bias is not None and bias.shape != codes.shape[:1])
@@ -203,7 +202,7 @@ def _register_fp8() -> None:
     def handler(attempt: Callable[..., Any]) -> Callable[..., Any]:
         return lambda tensor, args, kwargs: NotImplemented if kwargs else attempt(*args)
 
-    attempts = {
+    attempts: dict[Any, Callable[..., Any]] = {
         torch.ops.aten.linear.default: product,
         torch.ops.aten.mm.default: functools.partial(product, transposed=True),
         torch.ops.aten.addmm.default: lambda bias, x, w: product(x, w, bias, transposed=True),

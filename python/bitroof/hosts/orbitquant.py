@@ -14,15 +14,22 @@ from bitroof.activations import FLOAT, NO_INPUT_ACT
 from bitroof.autograd import run_linear, run_plain_linear
 from bitroof.hosts.patching import Host, Patches
 from bitroof.hosts.weights import (
+    NATIVE_DEVICES,
     NO_MORE_TENSORS,
     Arguments,
     as_vector,
     constant,
-    native_devices,
     row_scales,
 )
-from bitroof.layout import HADAMARD, TABLE, UNSIGNED, ceil_div, layout_text, slab_rows
-from bitroof.transforms import largest_hadamard_block
+from bitroof.layout import (
+    HADAMARD,
+    TABLE,
+    UNSIGNED,
+    ceil_div,
+    largest_hadamard_block,
+    layout_text,
+    slab_rows,
+)
 
 __all__ = [
     "install",
@@ -365,12 +372,11 @@ def install() -> None:
     layer_class = _HOST.find("layers", "OrbitQuantLinear")
     for method in ("_forward_impl", "_int8_surrogate_constants", "_bias_for"):
         _HOST.find("layers", f"OrbitQuantLinear.{method}")
-    has_cuda = "cuda" in native_devices()
 
     # On a GPU OrbitQuant gives these layers' products to Triton or cuBLAS, past its own package.
     def forward(self: Any, x: Tensor) -> Any:
         if not (
-            has_cuda
+            "cuda" in NATIVE_DEVICES
             and x.is_cuda
             and x.dtype in (torch.float16, torch.bfloat16)
             and self.runtime_mode in ("auto_fused", "native_packed_matmul")

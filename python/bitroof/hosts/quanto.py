@@ -15,11 +15,11 @@ from bitroof.autograd import run_linear, run_plain_linear
 from bitroof.hosts.patching import Host, Patches
 from bitroof.hosts.weights import (
     BYTE_TYPES,
+    NATIVE_DEVICES,
     NO_MORE_TENSORS,
     Arguments,
     byte_weight,
     constant,
-    native_devices,
 )
 from bitroof.layout import E4M3, FLOAT_DTYPES, TABLE, UNSIGNED, layout_text, slab_rows
 
@@ -268,7 +268,7 @@ def _register_operators() -> None:
                 library.impl(function.__name__, function, key, allow_override=True)
         for key in ("CPU", "CUDA", "MPS"):
             library.impl("unpack", unpack, key, allow_override=True)
-        for device in native_devices():
+        for device in NATIVE_DEVICES:
             library.impl("qbytes_mm", qbytes_mm, device.upper(), allow_override=True)
 
 
@@ -280,12 +280,11 @@ def install() -> None:
     awq = HOST.find("tensor.weights.awq.qbits", "AWQWeightQBitsLinearFunction")
     any_weight = HOST.find("tensor.function", "QuantizedLinearFunction")
     planes = HOST.find("tensor.weights.qbits", "WeightQBitsTensor")
-    devices = native_devices()
     uninstall()
     _register_operators()
 
     def is_plain(x: Tensor) -> bool:
-        return type(x) is Tensor and x.dtype in FLOAT_DTYPES and x.device.type in devices
+        return type(x) is Tensor and x.dtype in FLOAT_DTYPES and x.device.type in NATIVE_DEVICES
 
     def qbytes_product(x: Tensor, weight: Any, bias: Tensor | None) -> Any:
         if not is_plain(x) or weight._data.dtype not in BYTE_TYPES:
@@ -299,8 +298,8 @@ def install() -> None:
     def awq_product(x: Tensor, weight: Any, bias: Tensor | None) -> Any:
         if not is_plain(x):
             return NotImplemented
-        tensors = weight._data._data, weight._scale, weight._shift
-        return run_plain_linear(x, bias, _awq_weight(*tensors, *weight.shape, weight._group_size))
+        tensors, (n, k) = (weight._data._data, weight._scale, weight._shift), weight.shape
+        return run_plain_linear(x, bias, _awq_weight(*tensors, n, k, weight._group_size))
 
     def planes_product(x: Tensor, weight: Any, bias: Tensor | None) -> Any:
         serves = (

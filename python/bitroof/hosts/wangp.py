@@ -17,7 +17,7 @@ from bitroof.activations import FLOAT, FP8, INT8
 from bitroof.autograd import run_linear, run_plain_linear
 from bitroof.hosts import quanto
 from bitroof.hosts.patching import Host, Patches
-from bitroof.hosts.weights import NO_MORE_TENSORS, as_vector, byte_weight, native_devices
+from bitroof.hosts.weights import NATIVE_DEVICES, NO_MORE_TENSORS, as_vector, byte_weight
 from bitroof.layout import FLOAT_DTYPES, Tensors
 from bitroof.weight import Weight
 
@@ -75,8 +75,32 @@ def install_library(folder: str | os.PathLike[str] | None = None, *, replace: bo
     return target
 
 
+def _product(
+    x: Any, weight: Any, bias: Tensor | None, mode: int, dtype: torch.dtype | None, group: int = 0
+) -> Any:
+    """For WanGP's tensors of codes and scales. Without `dtype`, the result has x's."""
+    codes, scale = weight._data, weight._scale
+    if (
+        type(x) is not Tensor
+        or x.dtype not in FLOAT_DTYPES
+        or x.device.type not in NATIVE_DEVICES
+        or not codes.device == scale.device == x.device
+        or scale.numel() not in (1, len(codes))
+        or (weight.axis == -1 and scale.numel() > 1)
+        or (torch.is_grad_enabled() and weight.requires_grad)
+    ):
+        return NotImplemented
+    dtype = dtype or x.dtype
+    if mode == FLOAT:  # as WanGP does, which keeps a float32 input on the tensor cores
+        x = x.to(weight.dtype)
+    arguments = byte_weight(codes, scale, group)
+    return run_linear(x, bias, dtype, None, *arguments, *NO_MORE_TENSORS, mode)
+
+
 def install(activations: str = "float") -> None:
     """Runs WanGP's quanto, ConvRot and scaled FP8 layers on bitroof, whichever kernels it enables.
+
+    Call it before a model is loaded: its layers keep the functions that they first find.
 
     Args:
         activations: With "int8", int8 layers quantize each row of their input, and FP8 layers that
@@ -88,34 +112,20 @@ def install(activations: str = "float") -> None:
     program = sys.modules.get("wgp", sys.modules["__main__"])
     _HOST.check_version(getattr(program, "WanGP_version", "unknown"))
     scaled_fp8 = _HOST.find("scaled_fp8", "ScaledFP8WeightTensor")
-    quantizing_linear = _HOST.find("scaled_fp8", "ScaledFP8WeightTensor._linear_scaled")
+    for method in ("_linear_scaled", "_linear_fallback"):
+        _HOST.find("scaled_fp8", f"ScaledFP8WeightTensor.{method}")
     rotated_layer = _HOST.find("int8_convrot", "QLinearInt8ConvRot")
     rotated_qtype = _HOST.find("int8_convrot", "_QINT8_CONVROT_QTYPE")
     uninstall()
     quanto.install()
     _patches.callback(quanto.uninstall)
     qbytes = quanto.HOST.find("tensor.weights.qbytes", "WeightQBytesTensor")
-    quantizes, devices = activations == "int8", native_devices()
-
-    def product(x: Any, weight: Any, bias: Tensor | None, mode: int, group: int = 0) -> Any:
-        codes, scale = weight._data, weight._scale
-        if (
-            type(x) is not Tensor
-            or x.dtype not in FLOAT_DTYPES
-            or x.device.type not in devices
-            or codes.device != x.device
-            or scale.numel() not in (1, len(codes))
-            or (weight.axis == -1 and scale.numel() > 1)
-            or (torch.is_grad_enabled() and weight.requires_grad)
-        ):
-            return NotImplemented
-        arguments = byte_weight(codes, scale, group)
-        return run_linear(x, bias, weight.dtype, None, *arguments, *NO_MORE_TENSORS, mode)
+    quantizes = activations == "int8"
 
     def int8_product(x: Any, weight: Any, bias: Tensor | None, group: int = 0) -> Any:
         if not isinstance(weight, qbytes) or weight._data.dtype != torch.int8:
             return NotImplemented
-        return product(x, weight, bias, INT8 if quantizes else FLOAT, group)
+        return _product(x, weight, bias, INT8 if quantizes else FLOAT, weight.dtype, group)
 
     # WanGP swaps the forward of quanto's linear whenever its settings are saved. This comes first.
     def torch_function(
@@ -131,12 +141,15 @@ def install(activations: str = "float") -> None:
         return int8_product(input, self.qweight, self.bias, group)
 
     def fp8_product(self: Any, input: Tensor, bias: Tensor | None = None) -> Any:
-        chosen = quantizes and getattr(self, "_linear_impl", None) is quantizing_linear
-        return product(input, self, bias, FP8 if chosen else FLOAT)
+        return _product(input, self, bias, FLOAT, self.dtype)
+
+    def quantizing_fp8_product(self: Any, input: Tensor, bias: Tensor | None = None) -> Any:
+        return _product(input, self, bias, FP8 if quantizes else FLOAT, None)
 
     _patches.precede(qbytes, "__torch_function__", torch_function)
     _patches.precede(rotated_layer, "forward", rotated_forward)
-    _patches.precede(scaled_fp8, "linear", fp8_product)
+    _patches.precede(scaled_fp8, "_linear_fallback", fp8_product)
+    _patches.precede(scaled_fp8, "_linear_scaled", quantizing_fp8_product)
 
 
 def uninstall() -> None:

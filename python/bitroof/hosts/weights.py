@@ -6,7 +6,6 @@ a graph. The operators check the rest.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -29,11 +28,8 @@ BYTE_TYPES = {
 }
 
 
-@functools.cache
-def native_devices() -> frozenset[str]:
-    """Elsewhere bitroof has only its portable path, which a host's own code may well beat."""
-    return frozenset({"cpu", "cuda"} if torch.ops.bitroof.runs_on_cuda() else {"cpu"})
-
+# Elsewhere bitroof has only its portable path, which a host's own code may well beat.
+NATIVE_DEVICES = frozenset({"cpu", "cuda"} if torch.ops.bitroof.runs_on_cuda() else {"cpu"})
 
 _constants: dict[tuple[object, torch.device], Tensor] = {}
 
