@@ -78,8 +78,15 @@ def draw(kind, n, k, dtype, device, offset=0):
     return w, (dense + offsets).to(device), (dense.abs() + abs(offsets)).to(device)
 
 
+def tuned_kernels():
+    has_wgmma = "cuda_wgmma" in bitroof.testing.kernels("cuda")
+    return ("tiled_cuda", "tiled_wgmma_cuda")[: 1 + has_wgmma]
+
+
 def with_layout_kernels(backend):
-    own = {"cpu": ("any_layout_cpu",), "cuda": ("tiled_cuda", "any_layout_cuda")}[backend.device]
+    own = {"cpu": ("any_layout_cpu",), "cuda": (*tuned_kernels(), "any_layout_cuda")}[
+        backend.device
+    ]
     extra = () if backend.kernels == ("portable",) else own
     return Backend(backend.device, backend.kernels + extra)
 
@@ -141,19 +148,19 @@ def test_quantized_activations_give_what_rows_give(backend, kind):
 @pytest.mark.cuda
 @pytest.mark.parametrize("kind", TILED.values(), ids=TILED)
 @pytest.mark.parametrize("dtype", [F16, BF16])
-def test_the_tiled_kernel_at_every_height_and_split(kind, dtype):
+def test_the_tuned_kernels_at_every_height_and_split(kind, dtype):
     if dtype == BF16 and not has_tuned_bf16("cuda"):
         pytest.skip("this GPU has no bf16 tensor cores")
     torch.manual_seed(0)
-    tiled, tail = Backend("cuda", ("tiled_cuda",)), 64 if kind is AWQ else 16
+    tiled, least = Backend("cuda", tuned_kernels()), 64 if kind is AWQ else 16
     older = (
         ["sm_75"] if dtype == F16 else ["sm_86"] * (torch.cuda.get_device_capability() >= (8, 6))
     )
-    for n, k in ((64, 4096 + tail), (1216, 512 + tail), (4160, 1024), (17024, 256)):
+    for n, k in ((64, 4096 + 2 * least), (1216, 512 + least), (4160, 1024), (17024, 256)):
         drawn = draw(kind, n, k, dtype, "cuda")
         for device in (None, *older):
             with bitroof.testing.plan_as(device) if device else contextlib.nullcontext():
-                for m in (1, 8, 13, 32, 48, 64, 150):
+                for m in (1, 8, 13, 32, 48, 64, 150, 700):
                     check(tiled, drawn, m, scratch_limit=0, out_offset=m % 3 // 2)
 
 
@@ -162,8 +169,8 @@ def test_the_tiled_kernel_at_every_height_and_split(kind, dtype):
 @pytest.mark.parametrize("m", [1, 48, 64])
 def test_tiles_are_read_in_place_with_the_same_bits_on_every_run(kind, m):
     drawn = draw(kind, 2048, 4096, F16, "cuda")
-    check(Backend("cuda", ("tiled_cuda",)), drawn, m)
+    check(Backend("cuda", tuned_kernels()), drawn, m)
     x = torch.randn(m, 4096, dtype=F16, device="cuda")
-    assert bitroof.plan(x, drawn[0]) == ("tiled_cuda", 0)
+    assert bitroof.plan(x, drawn[0]).kernel in tuned_kernels()
     results = torch.stack([bitroof.linear(x, drawn[0]) for _ in range(100)])
     assert (results == results[0]).all()
