@@ -69,9 +69,9 @@ Status add_parts(const Problem& p, const float* parts, int count, const Device& 
   constexpr int kThreads = kWarps * kWarpSize;
   const int64_t elements = p.y.rows * p.y.cols;
   if (count <= kFewParts && p.y.cols % 4 == 0 && is_aligned(parts, sizeof(float4))) {
-    return launch(entry_of<add_runs_kernel>(), {ceil_div<int64_t>(elements, 4 * kThreads), kThreads},
-                  device, context, p, reinterpret_cast<const float4*>(parts), count,
-                  Divisor(p.y.cols));
+    return launch(entry_of<add_runs_kernel>(),
+                  {ceil_div<int64_t>(elements, 4 * kThreads), kThreads}, device, context, p,
+                  reinterpret_cast<const float4*>(parts), count, Divisor(p.y.cols));
   }
   return launch(entry_of<add_parts_kernel>(), {ceil_div<int64_t>(elements, kWarpSize), kThreads},
                 device, context, p, parts, count);

@@ -38,10 +38,11 @@ Status check_driver(int driver_version, int runtime_version) {
 
 Status check_capability(int ordinal, int capability) {
   if (capability >= kArchitectures.front().number) return BITROOF_OK;
-  return fail(BITROOF_UNSUPPORTED,
-              "device %d is sm_%d, but bitroof's GPU kernels need sm_%d or later (GTX 16 and RTX 20 "
-              "series, T4): use the CPU",
-              ordinal, capability, kArchitectures.front().number);
+  return fail(
+      BITROOF_UNSUPPORTED,
+      "device %d is sm_%d, but bitroof's GPU kernels need sm_%d or later (GTX 16 and RTX 20 "
+      "series, T4): use the CPU",
+      ordinal, capability, kArchitectures.front().number);
 }
 
 Status explain_missing_code(int ordinal, int capability, const char* built_for) {

@@ -8,15 +8,20 @@
 namespace bitroof::cuda {
 namespace {
 
-Status raise_shared_limit(Entry& entry, const Device& device, int ordinal) {
+// To the GPU's own limit, which context.plan_as does not lower.
+Status raise_shared_limit(Entry& entry, int ordinal) {
   const uint64_t bit = uint64_t{1} << ordinal;
   if ((entry.prepared_devices.load(std::memory_order_acquire) & bit) != 0) return BITROOF_OK;
+  int limit = 0;
+  BITROOF_TRY(
+      check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal),
+            "loading a kernel"));
   cudaFuncAttributes attributes{};
   BITROOF_TRY(check(cudaFuncGetAttributes(&attributes, entry.function), "loading a kernel"));
-  BITROOF_TRY(check(cudaFuncSetAttribute(
-                        entry.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                        device.block_shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
-                    "loading a kernel"));
+  BITROOF_TRY(
+      check(cudaFuncSetAttribute(entry.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 limit - static_cast<int>(attributes.sharedSizeBytes)),
+            "loading a kernel"));
   entry.prepared_devices.fetch_or(bit, std::memory_order_release);
   return BITROOF_OK;
 }
@@ -57,7 +62,7 @@ Status launch_untyped(Entry& entry, const LaunchShape& shape, const Device& devi
   const int too_much_for_another =
       shape.resident > 0 && overlaps ? device.processor_shared_bytes / (shape.resident + 1) : 0;
   const int shared_bytes = std::max(shape.shared_bytes, too_much_for_another);
-  if (shared_bytes > 0) BITROOF_TRY(raise_shared_limit(entry, device, context.device));
+  if (shared_bytes > 0) BITROOF_TRY(raise_shared_limit(entry, context.device));
 
   std::array<cudaLaunchAttribute, 2> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -30,8 +30,8 @@ std::optional<Schedule> remembered_within(Shape shape, const Device& device,
 
 // With several parts, `launch_product` gets a y at the start of scratch, with M rows for each.
 template <class Launch>
-Status run_in_parts(const Problem& p, int count, const Device& device,
-                    const Context& context, Launch launch_product) {
+Status run_in_parts(const Problem& p, int count, const Device& device, const Context& context,
+                    Launch launch_product) {
   if (count == 1) return launch_product(p);
   Problem parts = p;
   parts.y = {context.scratch, BITROOF_F32, count * p.y.rows, p.y.cols, p.y.cols, 1};

@@ -247,10 +247,10 @@ BITROOF_DEVICE void mma_int8(int (&sums)[4], const uint32_t (&a)[4], uint32_t b0
 // it only where Device::has_fp8_mma.
 template <bool kE5m2>
 BITROOF_DEVICE void mma_fp8(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define BITROOF_MMA(type)                                                              \
-  asm("mma.sync.aligned.m16n8k32.row.col.f32." type                                    \
-      ".e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"  \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])         \
+#define BITROOF_MMA(type)                                                         \
+  asm("mma.sync.aligned.m16n8k32.row.col.f32." type                               \
+      ".e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 #if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1000
   if constexpr (kE5m2) {

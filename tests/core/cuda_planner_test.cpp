@@ -21,7 +21,8 @@ Device hopper() { return described_gpu(90, 132, 3.1); }
 Device blackwell() { return described_gpu(120, 170, 1.7); }
 
 std::vector<Device> gpus_without_wgmma() {
-  return {turing(), described_gpu(80, 108, 1.8), described_gpu(86, 20, 0.2), ampere(), ada(), blackwell()};
+  return {turing(),   described_gpu(80, 108, 1.8), described_gpu(86, 20, 0.2), ampere(), ada(),
+          blackwell()};
 }
 
 std::vector<Device> all_gpus() {
@@ -56,12 +57,15 @@ Problem with_codes(Problem problem, int32_t code_type, int bits) {
 
 // One scale a row, and x quantized during the call.
 Problem quantizing(Problem problem, int32_t activations, int32_t code_type, int bits) {
-  problem = with_codes(problem_of(problem.x.rows, problem.w.n, problem.w.k, problem.w.k), code_type, bits);
+  problem = with_codes(problem_of(problem.x.rows, problem.w.n, problem.w.k, problem.w.k), code_type,
+                       bits);
   problem.activations = activations;
   return problem;
 }
 
-bool last_error_has(const char* text) { return std::string(last_error()).find(text) != std::string::npos; }
+bool last_error_has(const char* text) {
+  return std::string(last_error()).find(text) != std::string::npos;
+}
 
 TEST(CudaPlanner, GivesCommonLayersATunedKernelWithoutScratch) {
   for (const Device& device : all_gpus()) {
@@ -80,7 +84,8 @@ TEST(CudaPlanner, GivesManyRowsToMmaOnlyWithoutWgmma) {
   for (const int64_t m : {256, 4608, 32760}) {
     const Problem floats = with_dtype(problem_of(m, 5120, 5120), BITROOF_F16);
     for (const Problem& problem :
-         {floats, with_codes(floats, BITROOF_CODE_E4M3, 8), with_codes(floats, BITROOF_CODE_TABLE, 5),
+         {floats, with_codes(floats, BITROOF_CODE_E4M3, 8),
+          with_codes(floats, BITROOF_CODE_TABLE, 5),
           quantizing(floats, BITROOF_ACTIVATIONS_INT8, BITROOF_CODE_SIGNED, 8),
           quantizing(floats, BITROOF_ACTIVATIONS_ORBIT4, BITROOF_CODE_TABLE, 3)}) {
       for (const Device& device : gpus_without_wgmma())
@@ -96,10 +101,12 @@ TEST(CudaPlanner, GivesManyRowsToMmaOnlyWithoutWgmma) {
 }
 
 TEST(CudaPlanner, MultipliesFp8OnlyFromAdaOn) {
-  const Problem problem = quantizing(problem_of(4608, 3072, 3072), BITROOF_ACTIVATIONS_FP8, BITROOF_CODE_E4M3, 8);
+  const Problem problem =
+      quantizing(problem_of(4608, 3072, 3072), BITROOF_ACTIVATIONS_FP8, BITROOF_CODE_E4M3, 8);
   for (const Device& device : gpus_without_wgmma()) {
     Plan plan;
-    const Status status = make_plan(cuda::backend(), device, problem, BITROOF_DEFAULT_SCRATCH_LIMIT, "cuda_many_rows", plan);
+    const Status status = make_plan(cuda::backend(), device, problem, BITROOF_DEFAULT_SCRATCH_LIMIT,
+                                    "cuda_many_rows", plan);
     EXPECT_EQ(status, device.architecture >= 89 ? BITROOF_OK : BITROOF_UNSUPPORTED);
   }
 }

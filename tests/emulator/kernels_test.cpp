@@ -100,7 +100,8 @@ struct Case {
     const double step = x_dtype == BITROOF_I8 ? w.table_step() : 0;
     std::vector<double> inputs;
     for (int64_t i = 0; i < x.matrix().rows * w.k; ++i)
-      inputs.push_back(x.at(i / w.k, i % w.k) * (x_scale.is_present() ? x_scale.at(0, i / w.k) : 1));
+      inputs.push_back(x.at(i / w.k, i % w.k) *
+                       (x_scale.is_present() ? x_scale.at(0, i / w.k) : 1));
     std::vector<Bounded> weights(w.k);
     for (int64_t n = 0; n < w.n; ++n) {
       for (int64_t k = 0; k < w.k; ++k) weights[k] = w.at(n, k, step);
@@ -153,8 +154,8 @@ Device small_gpu(int architecture, int processors = 1) {
 
 Schedule check(const Kernel& kernel, const Device& device, const Case& call,
                int64_t limit = BITROOF_DEFAULT_SCRATCH_LIMIT) {
-  SCOPED_TRACE(testing::Message() << kernel.name << " on sm_" << device.architecture << ", M = "
-                                  << call.x.matrix().rows << ", " << call.w.summary());
+  SCOPED_TRACE(testing::Message() << kernel.name << " on sm_" << device.architecture
+                                  << ", M = " << call.x.matrix().rows << ", " << call.w.summary());
   const auto schedule = call.run(kernel, device, limit);
   EXPECT_TRUE(schedule);
   if (schedule) call.expect_right();
@@ -187,11 +188,14 @@ TEST_P(EachInstance, FewRows) {
 }
 
 TEST_P(EachInstance, ManyRows) {
-  check_on_two_gpus(kManyRows, random.between(1, 32), random.between(129, 140), random.between(513, 700));
-  check_on_two_gpus(kManyRows, random.between(100, 128), 4 * random.between(50, 64), random.between(129, 200));
+  check_on_two_gpus(kManyRows, random.between(1, 32), random.between(129, 140),
+                    random.between(513, 700));
+  check_on_two_gpus(kManyRows, random.between(100, 128), 4 * random.between(50, 64),
+                    random.between(129, 200));
 }
 
-INSTANTIATE_TEST_SUITE_P(Emulated, EachInstance, testing::Range<size_t>(0, cuda::kInstances.size()));
+INSTANTIATE_TEST_SUITE_P(Emulated, EachInstance,
+                         testing::Range<size_t>(0, cuda::kInstances.size()));
 
 constexpr Format kInt4{BITROOF_CODE_UNSIGNED, 4, 128, true};
 constexpr Format kInt8{BITROOF_CODE_SIGNED, 8};
@@ -203,9 +207,10 @@ TEST(Emulated, MultipliesQuantizedInputs) {
         Format{BITROOF_CODE_TABLE, 2}, Format{BITROOF_CODE_TABLE, 3}, Format{BITROOF_CODE_TABLE, 4},
         Format{BITROOF_CODE_UNSIGNED, 4, 0, true}, Format{BITROOF_CODE_TABLE, 5},
         Format{BITROOF_CODE_SIGNED, 1}, Format{BITROOF_CODE_E4M3, 8},
-        Format{BITROOF_CODE_E5M2, 8}}) {
+        Format{BITROOF_CODE_E4M3, 8, 128}, Format{BITROOF_CODE_E5M2, 8}}) {
     const bool fp8 = format.code_type == BITROOF_CODE_E4M3 || format.code_type == BITROOF_CODE_E5M2;
-    for (const int64_t m : {random.between(1, 16), random.between(33, 64), random.between(100, 128)}) {
+    for (const int64_t m :
+         {random.between(1, 16), random.between(33, 64), random.between(100, 128)}) {
       const Case call(format, fp8 ? BITROOF_E4M3 : BITROOF_I8, m, random.between(200, 256),
                       random.between(257, 400), random);
       check(kManyRows, small_gpu(fp8 || random.one_in(2) ? 89 : 75), call);
@@ -231,7 +236,8 @@ TEST(Emulated, SplitsKThroughScratchOnlyIfThereIsSome) {
   for (const int64_t n : {8, 13}) {
     EXPECT_GT(check(kFewRows, device, Case(kInt4, BITROOF_BF16, 5, n, 30000, random)).split, 1);
     EXPECT_GT(check(kManyRows, device, Case(kInt4, BITROOF_F16, 20, n, 2900, random)).split, 1);
-    EXPECT_GT(check(kManyRows, device, Case(shifted_bytes, BITROOF_I8, 3, n, 9000, random)).split, 1);
+    EXPECT_GT(check(kManyRows, device, Case(shifted_bytes, BITROOF_I8, 3, n, 9000, random)).split,
+              1);
   }
   EXPECT_EQ(check(kFewRows, device, Case(kInt4, BITROOF_BF16, 5, 8, 30000, random), 0).split, 1);
   EXPECT_EQ(check(kManyRows, device, Case(kInt4, BITROOF_F16, 20, 8, 2900, random), 0).split, 1);

@@ -28,11 +28,12 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
   const int64_t code_stride = w.row_stride_bits / 8;
   const int columns_left = static_cast<int>(w.k) - first_k;
-  PieceCopier codes(layout.codes,
+  PieceCopier codes(
+      layout.codes,
       static_cast<const char*>(w.codes) + work.first_n * code_stride + first_k / 8 * w.bits,
       code_stride, work.rows_n, (columns_left * w.bits + 7) >> 3);
-  PieceCopier inputs(layout.x,
-      static_cast<const char*>(p.x.data) + 2 * (work.first_m * p.x.row_stride + first_k),
+  PieceCopier inputs(
+      layout.x, static_cast<const char*>(p.x.data) + 2 * (work.first_m * p.x.row_stride + first_k),
       2 * p.x.row_stride, work.rows_m, 2 * columns_left);
   int steps_to_copy = work.steps;
   const auto fill_stage = [&](uint32_t stage) {
@@ -47,8 +48,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   for (int i = 0; i < 4; ++i)
     rows[i] = work.first_n + min(first_row + 8 * i + quad_index(), work.rows_n - 1);
   SpanFactors<(kSpans > 0 ? kSpans : 1), kChunk> factors(layout, rows, first_k + k_warp * kChunk);
-  const ChunkProduct<T, kCodes, kInstanceSpan, kTileM> product(layout, w.bits, work.rows_m, first_row,
-                                                        k_warp);
+  const ChunkProduct<T, kCodes, kInstanceSpan, kTileM> product(layout, w.bits, work.rows_m,
+                                                               first_row, k_warp);
   Finisher<kSpans == 0> finisher(layout, work, table + layout.sum_offset);
 
   ptx::wait_for_previous_kernel();

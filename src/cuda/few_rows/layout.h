@@ -23,15 +23,15 @@ BITROOF_HOST_DEVICE constexpr int spans_per_chunk(Instance instance) {
   return instance.span == 0 ? 0 : ceil_div(chunk_columns(instance.codes), instance.span);
 }
 
-// At four bits each lane can take a whole word, which is cheaper to read and to decode, unless spans
-// cut through a unit. Its inputs are then read 16 bytes at a time rather than by ldmatrix, and need
-// another padding to stay free of bank conflicts.
+// At four bits each lane can take a whole word, which is cheaper to read and to decode, unless
+// spans cut through a unit. Its inputs are then read 16 bytes at a time rather than by ldmatrix,
+// and need another padding to stay free of bank conflicts.
 BITROOF_HOST_DEVICE constexpr bool reads_whole_words(Instance instance) {
   return traits_of(instance.codes).bits == 4 && instance.span % 32 == 0;
 }
 
-// How a block copies one operand into a stage: each thread takes the same 16-byte piece of every few
-// rows. Kept here, these numbers take no registers.
+// How a block copies one operand into a stage: each thread takes the same 16-byte piece of every
+// few rows. Kept here, these numbers take no registers.
 struct CopyLayout {
   int row_bytes;  // in one stage
   int pitch;      // of a stage's rows
@@ -51,8 +51,8 @@ struct Layout {
   // K is cut into parts, with a block for each. Either they are one cluster, or each block is alone
   // (split_log2 is 0) and stores its sums part_rows rows of y further down than the last.
   int parts_log2, split_log2, part_rows;
-  int steps;         // stages of K in all; no fewer than there are parts
-  int stages;        // in the ring
+  int steps;   // stages of K in all; no fewer than there are parts
+  int stages;  // in the ring
   CopyLayout codes, x;
   int ring_offset, x_offset, stage_bytes;
   int sum_offset, sum_pitch;

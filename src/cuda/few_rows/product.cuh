@@ -102,7 +102,8 @@ class ChunkProduct {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const int half = 2 * (step % 2);
-      if (kSpans > 0 && step % kStepsPerSpan == 0) get_factors(section * (kSpans / kSections) + step / kStepsPerSpan, affines);
+      if (kSpans > 0 && step % kStepsPerSpan == 0)
+        get_factors(section * (kSpans / kSections) + step / kStepsPerSpan, affines);
       if (half == 0) read_unit(weights, inputs, decoder, stage, section * (kSteps / 2) + step / 2);
 #pragma unroll
       for (int j = 0; j < kMTiles; ++j) {

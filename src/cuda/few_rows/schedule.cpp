@@ -51,12 +51,14 @@ Layout make_layout(const Shape& shape, const Schedule& schedule, const Device& d
   const int code_bytes = columns * shape.bits / 8;
   // Odd multiples of 16 bytes put eight rows in different banks.
   layout.codes = make_copy_layout(code_bytes, code_bytes | 16, 4 * k_warps);
-  layout.x = make_copy_layout(2 * columns, 2 * columns + (reads_whole_words(shape.instance()) ? 64 : 16), columns / 8);
+  layout.x = make_copy_layout(
+      2 * columns, 2 * columns + (reads_whole_words(shape.instance()) ? 64 : 16), columns / 8);
   layout.x_offset = tile_n * layout.codes.pitch;
   layout.stage_bytes = layout.x_offset + rows_m * layout.x.pitch;
   layout.ring_offset = used_table_bytes(codes, shape.bits);
   const int ring_end =
-      layout.ring_offset + std::min(layout.stages, ceil_div(layout.steps, schedule.split)) * layout.stage_bytes;
+      layout.ring_offset +
+      std::min(layout.stages, ceil_div(layout.steps, schedule.split)) * layout.stage_bytes;
   layout.sum_offset = split == 1 ? layout.ring_offset : ring_end + 16;  // after the barrier
   layout.sum_pitch = 4 * (tile_n / split + 4);
   layout.shared_bytes =
@@ -82,12 +84,15 @@ double cost_us(const Shape& shape, const Device& device, const Schedule& schedul
   const double issue_us = blocks * block_cycles * stalls / device.cycles_per_us;
   // Each of four schedulers has two of a block's warps, and groups take a third product for Σx.
   const double products = 2 * chunk / 16 * eighths * (spans > 0 ? 3 : 2);
-  const double tensor_us = static_cast<double>(load.in_all) * ceil_div(layout.steps, schedule.split) * products * device.mma_cycles / device.cycles_per_us;
+  const double tensor_us = static_cast<double>(load.in_all) *
+                           ceil_div(layout.steps, schedule.split) * products * device.mma_cycles /
+                           device.cycles_per_us;
   const double l2_bytes =
       layout.m_tiles * (shape.weights() * shape.bytes_per_weight +
                         2 * rows_m * static_cast<double>(shape.k) * layout.n_tiles);
   const double l2_us = l2_bytes / (19.4 * device.processors * device.cycles_per_us);
-  return 0.8 + add_parts_us(schedule.scratch_bytes, device) + soft_max({1.1 * memory_us(shape, device), issue_us, l2_us, tensor_us});
+  return 0.8 + add_parts_us(schedule.scratch_bytes, device) +
+         soft_max({1.1 * memory_us(shape, device), issue_us, l2_us, tensor_us});
 }
 
 std::optional<Schedule> estimate(const Shape& shape, const Device& device, int tile_n, int split) {
@@ -110,7 +115,8 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, int t
       split > layout.steps || tiles * split > INT32_MAX) {
     return std::nullopt;
   }
-  const Load load = load_of(device, tiles * split / cluster_size(schedule), cluster_size(schedule), layout.shared_bytes, kResidentBlocks);
+  const Load load = load_of(device, tiles * split / cluster_size(schedule), cluster_size(schedule),
+                            layout.shared_bytes, kResidentBlocks);
   schedule.resident = load.together;
   schedule.cost_us = cost_us(shape, device, schedule, layout, load);
   return schedule;
@@ -145,13 +151,15 @@ Status run_few_rows(const Problem& p, const Schedule& schedule, const Device& de
   const Shape shape = shape_of(p, schedule.variant);
   Layout layout = make_layout(shape, schedule, device);
   layout.factors = factor_layout(p.w);
-  layout.codes.source_stride = (kThreads >> layout.codes.threads_per_row_log2) * (p.w.row_stride_bits / 8);
+  layout.codes.source_stride =
+      (kThreads >> layout.codes.threads_per_row_log2) * (p.w.row_stride_bits / 8);
   layout.x.source_stride = (kThreads >> layout.x.threads_per_row_log2) * 2 * p.x.row_stride;
   const auto tile_m = static_cast<int>(schedule.tile_m);
   Entry& entry = p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(shape.line, tile_m)
                                            : find_entry<BITROOF_F16>(shape.line, tile_m);
   const int64_t blocks = int64_t{layout.m_tiles} * layout.n_tiles * schedule.split;
-  const LaunchShape grid{blocks, kThreads, layout.shared_bytes, cluster_size(schedule), schedule.resident};
+  const LaunchShape grid{blocks, kThreads, layout.shared_bytes, cluster_size(schedule),
+                         schedule.resident};
   return run_in_parts(p, schedule.split / grid.cluster, device, context, [&](const Problem& part) {
     return launch(entry, grid, device, context, part, layout);
   });

@@ -85,7 +85,7 @@ class ByteProduct {
       for (int i = 0; i < Tile::kWarpN / 16; ++i) {
         Sum(&tile)[4] = sums.tiles[i][first_row / 8 + j];
         if constexpr (kIsFp8) {
-          float(&partial)[4] = stage_sums_.tiles[i][first_row / 8 + j];
+          float (&partial)[4] = stage_sums_.tiles[i][first_row / 8 + j];
           ptx::mma_fp8<kCodes == ByteCodes::kE5m2>(partial, weights.tiles[i], inputs[2 * j],
                                                    inputs[2 * j + 1]);
 #pragma unroll
@@ -111,7 +111,8 @@ class ByteProduct {
   }
 
  private:
-  BITROOF_DEVICE void request_scales(const Weight& w, const Layout& layout, const Work& work, int k) {
+  BITROOF_DEVICE void request_scales(const Weight& w, const Layout& layout, const Work& work,
+                                     int k) {
     uint32_t rows[Tile::kQuadRows];
 #pragma unroll
     for (int i = 0; i < Tile::kQuadRows; ++i)

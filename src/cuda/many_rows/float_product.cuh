@@ -77,7 +77,8 @@ class FloatProduct {
   }
 
   static BITROOF_DEVICE void multiply(Sums<Sum, Tile>& sums, const Weights& weights,
-                                      const uint32_t (&inputs)[4], int first_row, bool /*ends_stage*/) {
+                                      const uint32_t (&inputs)[4], int first_row,
+                                      bool /*ends_stage*/) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -113,8 +114,7 @@ class FloatProduct {
   // Each lane takes a run of eight weights and the matching inputs, rather than the tensor cores'
   // own order. That halves the reads of codes, but mixes the two halves of a unit.
   static constexpr bool kInRuns = (kCodeBits == 4 || kCodeBits == 8) && kSpan % kUnitWeights == 0;
-  using Scaler = std::conditional_t<kGrouped, GroupScaler<T, kCodes, kSpan>,
-                                    RowScaler<T, kCodes>>;
+  using Scaler = std::conditional_t<kGrouped, GroupScaler<T, kCodes, kSpan>, RowScaler<T, kCodes>>;
   struct Scalers {
     Scaler each[Tile::kWarpN / 16];
   };

@@ -67,8 +67,8 @@ struct Layout {
   uint32_t items;  // tiles times parts; each block takes every gridDim.x-th
   int pieces;      // of kPartColumns, in all
   int ring_offset;
-  int stages;      // in the ring; two where copies are not asynchronous
-  bool stores_runs;  // four neighbours along N can be stored together, in f32 or x's dtype
+  int stages;             // in the ring; two where copies are not asynchronous
+  bool stores_runs;       // four neighbours along N can be stored together, in f32 or x's dtype
   const float* row_sums;  // of x, if the weight needs_row_sums
   FactorLayout factors;
 };

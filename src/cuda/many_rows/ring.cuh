@@ -145,7 +145,9 @@ class Ring {
   [[nodiscard]] BITROOF_DEVICE uint32_t stage() const { return stage_; }
 
  private:
-  [[nodiscard]] BITROOF_DEVICE uint32_t last() const { return first_ + (stages_ - 1) * kStageBytes; }
+  [[nodiscard]] BITROOF_DEVICE uint32_t last() const {
+    return first_ + (stages_ - 1) * kStageBytes;
+  }
 
   BITROOF_DEVICE void free_stage() {
     free_ = stage_;

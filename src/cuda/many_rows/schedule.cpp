@@ -12,66 +12,58 @@ constexpr int64_t kMaxPitch = UINT32_MAX;
 
 constexpr int kMostParts = 64;
 
-// What the two kinds of input mean for a schedule.
-struct Operands {
-  CodeTraits codes;
-  int input_bytes;
-  int span = 0;
-  double mma_cycles = 0;  // for 16 rows of W, 8 of x and 32 columns
-  int64_t longest_part = BITROOF_MAX_FEATURES;
-};
-
-// With quantized inputs, a Shape's line is its ByteCodes.
-Operands operands_of(bool quantized, const Shape& shape, const Device& device) {
-  if (!quantized) {
-    CodeTraits traits = traits_of(shape.instance().codes);
-    traits.table_bytes = used_table_bytes(shape.instance().codes, shape.bits);
-    return {traits, 2, shape.instance().span, 2 * device.mma_cycles};
-  }
-  const auto codes = static_cast<ByteCodes>(shape.line);
-  if (is_fp8(codes)) return {traits_of(codes), 1, 0, device.mma_cycles};
-  return {traits_of(codes), 1, 0, device.int8_mma_cycles, kMostIntegerColumns};
+int table_bytes(const Shape& shape) {
+  return shape.quantized ? shape.traits().table_bytes
+                         : used_table_bytes(shape.instance().codes, shape.bits);
 }
 
-int shared_bytes(const Operands& operands, const TileShape& tile, int stages) {
-  return operands.codes.table_bytes +
-         stages * (tile.m * row_pitch(tile.columns, 8 * operands.input_bytes) +
-                   tile.n * row_pitch(tile.columns, operands.codes.bits));
+int shared_bytes(const Shape& shape, const TileShape& tile, int stages) {
+  return table_bytes(shape) + stages * (tile.m * row_pitch(tile.columns, 8 * shape.x_bytes()) +
+                                        tile.n * row_pitch(tile.columns, shape.traits().bits));
 }
+
+bool has_integer_sums(const Shape& shape) { return shape.quantized && !is_fp8(shape.byte_codes()); }
 
 int64_t part_columns(const Shape& shape, int parts) {
   const auto pieces = ceil_div<int64_t>(shape.k, kPartColumns);
   return std::min(ceil_div<int64_t>(pieces, parts) * kPartColumns, shape.k);
 }
 
+bool sums_can_wrap(const Shape& shape, int parts) {
+  return has_integer_sums(shape) && part_columns(shape, parts) > kMostIntegerColumns;
+}
+
 int64_t count_items(const Shape& shape, const TileShape& tile, int parts) {
   return ceil_div<int64_t>(shape.m, tile.m) * ceil_div<int64_t>(shape.n, tile.n) * parts;
 }
 
-double cost_us(const Shape& shape, const Device& device, const Operands& operands,
-               const TileShape& tile, const Schedule& schedule, Load load) {
+double cost_us(const Shape& shape, const Device& device, const TileShape& tile,
+               const Schedule& schedule, Load load) {
   // Cycles that one warp takes for 32 columns.
   const double products = tile.warp_m / 8.0 * tile.warp_n / 16;
-  const double tensor = products * operands.mma_cycles;
-  const double scaling = operands.span == 0 ? 0 : 1 + 40.0 / operands.span;
-  const double issue = tile.warp_n * (operands.codes.decode_cost + scaling) +
-                       1.5 * products * operands.input_bytes + 2000.0 / tile.columns;
+  const double tensor = products * shape.x_bytes() *
+                        (has_integer_sums(shape) ? device.int8_mma_cycles : device.mma_cycles);
+  const int span = shape.quantized ? 0 : shape.instance().span;
+  const double scaling = span == 0 ? 0 : 1 + 40.0 / span;
+  const double issue = tile.warp_n * (decode_cost(shape) + scaling) +
+                       1.5 * products * shape.x_bytes() + 2000.0 / tile.columns;
   const double warps = load.together * tile.threads() / 128.0;  // on each scheduler
   const double unit_cycles = soft_max({warps * tensor, warps * issue, tensor + issue + 100});
 
   const double waves = static_cast<double>(load.in_all) / load.together;
-  const auto columns = static_cast<double>(round_up<int64_t>(part_columns(shape, schedule.split), tile.columns));
+  const auto columns =
+      static_cast<double>(round_up<int64_t>(part_columns(shape, schedule.split), tile.columns));
   const double tile_cycles = columns / 32 * unit_cycles + 1500 + 40 * warps * products;
-  const double column_bytes = operands.input_bytes * std::min<double>(tile.m, shape.m) + tile.n * shape.bytes_per_weight;
+  const double column_bytes =
+      shape.x_bytes() * std::min<double>(tile.m, shape.m) + tile.n * shape.bytes_per_weight;
   const double l2_cycles = static_cast<double>(load.in_all) * columns * column_bytes / 40;
-  return 2 + 0.02 * operands.codes.table_bytes / 1024 + add_parts_us(schedule.scratch_bytes, device) +
+  return 2 + 0.02 * table_kib(shape) + add_parts_us(schedule.scratch_bytes, device) +
          soft_max({1.05 * memory_us(shape, device), waves * tile_cycles / device.cycles_per_us,
                    l2_cycles / device.cycles_per_us});
 }
 
 // `schedule` has its variant, split and resident blocks.
-std::optional<Schedule> estimate(const Shape& shape, const Device& device, const Operands& operands,
-                                 Schedule schedule) {
+std::optional<Schedule> estimate(const Shape& shape, const Device& device, Schedule schedule) {
   const TileShape& tile = kTileShapes[static_cast<size_t>(schedule.variant)];
   const int64_t items = count_items(shape, tile, schedule.split);
   schedule.tile_m = tile.m;
@@ -81,37 +73,36 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, const
   const int reserved = device.processor_shared_bytes - device.block_shared_bytes;
   const int room = device.processor_shared_bytes / schedule.resident - reserved;
   schedule.stages = device.architecture >= 80 ? kMaxStages : 2;
-  while (schedule.stages >= 2 && shared_bytes(operands, tile, schedule.stages) > room) --schedule.stages;
+  while (schedule.stages >= 2 && shared_bytes(shape, tile, schedule.stages) > room)
+    --schedule.stages;
   if (schedule.stages < 2 || items > kMaxIndex || schedule.scratch_bytes > kMostPartBytes ||
-      part_columns(shape, schedule.split) > operands.longest_part) {
+      sums_can_wrap(shape, schedule.split)) {
     return std::nullopt;
   }
   const Load load = load_of(device, items, 1, 0, schedule.resident);
   schedule.resident = load.together;
   schedule.blocks = std::min(items, int64_t{load.together} * device.processors);
-  schedule.cost_us = cost_us(shape, device, operands, tile, schedule, load);
+  schedule.cost_us = cost_us(shape, device, tile, schedule, load);
   return schedule;
 }
 
-template <bool kQuantized>
 std::optional<Schedule> search(const Shape& shape, const Device& device) {
-  const Operands operands = operands_of(kQuantized, shape, device);
   const int64_t most_parts =
-      shape.has_scratch ? std::min<int64_t>(ceil_div<int64_t>(shape.k, kPartColumns), kMostParts) : 1;
+      shape.has_scratch ? std::min<int64_t>(ceil_div<int64_t>(shape.k, kPartColumns), kMostParts)
+                        : 1;
   std::optional<Schedule> best;
   for (int variant = 0; variant < std::ssize(kTileShapes); ++variant) {
-    if (!(kQuantized ? has_tile(static_cast<ByteCodes>(shape.line), variant)
-                     : has_tile(shape.instance(), variant))) {
+    if (!(shape.quantized ? has_tile(shape.byte_codes(), variant)
+                          : has_tile(shape.instance(), variant))) {
       continue;
     }
     const TileShape& tile = kTileShapes[static_cast<size_t>(variant)];
     for (int split = 1; split <= most_parts; ++split) {
       for (int resident = 1; resident <= tile.resident; ++resident) {
         const Schedule wanted{.variant = variant, .split = split, .resident = resident};
-        keep_cheaper(best, estimate(shape, device, operands, wanted));
+        keep_cheaper(best, estimate(shape, device, wanted));
       }
-      if (count_items(shape, tile, split) > 4 * device.processors &&
-          part_columns(shape, split) <= operands.longest_part) {
+      if (count_items(shape, tile, split) > 4 * device.processors && !sums_can_wrap(shape, split)) {
         break;
       }
     }
@@ -135,22 +126,26 @@ Layout make_layout(const Problem& p, const Schedule& schedule) {
   layout.pieces = ceil_div(static_cast<int>(p.w.k), kPartColumns);
   layout.stages = schedule.stages;
   const bool usual_dtype = is_quantized(p.x) || p.y.dtype == p.x.dtype || p.y.dtype == BITROOF_F32;
-  layout.stores_runs = usual_dtype && p.w.n % 4 == 0 && has_aligned_rows(p.y, 4 * dtype_bytes(p.y.dtype));
+  layout.stores_runs =
+      usual_dtype && p.w.n % 4 == 0 && has_aligned_rows(p.y, 4 * dtype_bytes(p.y.dtype));
   layout.factors = factor_layout(p.w);
   return layout;
 }
 
-std::optional<int> find_line(const Problem& p, const Device& device) {
-  if (!is_quantized(p.x))
-    return has_tensor_cores(device, p.x.dtype) ? find_instance(p.w, p.x) : std::nullopt;
-  const auto codes = find_byte_codes(p.w, p.x);
-  if (!codes || (is_fp8(*codes) && !device.has_fp8_mma)) return std::nullopt;
-  return static_cast<int>(*codes);
+std::optional<Shape> find_shape(const Problem& p, const Device& device) {
+  if (!is_quantized(p.x)) return has_tensor_cores(device, p.x.dtype) ? shape_of(p) : std::nullopt;
+  return p.x.dtype == BITROOF_I8 || device.has_fp8_mma ? quantized_shape_of(p) : std::nullopt;
 }
 
 // They follow the parts in scratch.
-int64_t row_sum_bytes(const Problem& p) {
-  return is_quantized(p.x) && needs_row_sums(p.w) ? p.x.rows * dtype_bytes(BITROOF_F32) : 0;
+int64_t row_sum_bytes(const Shape& shape) {
+  return shape.has_row_sums ? shape.m * dtype_bytes(BITROOF_F32) : 0;
+}
+
+Entry& entry_for(const Shape& shape, int32_t x_dtype, int tile) {
+  if (shape.quantized) return find_entry(shape.byte_codes(), tile);
+  return x_dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(shape.line, tile)
+                                 : find_entry<BITROOF_F16>(shape.line, tile);
 }
 
 }  // namespace
@@ -159,17 +154,14 @@ int64_t row_sum_bytes(const Problem& p) {
 std::optional<Schedule> schedule_many_rows(const Problem& p, const Device& device,
                                            int64_t scratch_limit) {
   using namespace many_rows;
-  const auto line = find_line(p, device);
-  const int64_t room = scratch_limit - row_sum_bytes(p);
-  if (!line || room < 0 || p.x.rows > kMaxIndex ||
-      std::max(p.x.row_stride * dtype_bytes(p.x.dtype), p.w.row_stride_bits / 8) > kMaxPitch) {
+  const auto shape = find_shape(p, device);
+  if (!shape || scratch_limit < row_sum_bytes(*shape) || shape->m > kMaxIndex ||
+      std::max(p.x.row_stride * shape->x_bytes(), p.w.row_stride_bits / 8) > kMaxPitch) {
     return std::nullopt;
   }
-  const Shape shape = shape_of(p, *line);
-  auto schedule = is_quantized(p.x) ? remembered_within<search<true>>(shape, device, room)
-                                    : remembered_within<search<false>>(shape, device, room);
+  auto schedule = remembered_within<search>(*shape, device, scratch_limit - row_sum_bytes(*shape));
   if (!schedule) return std::nullopt;
-  schedule->scratch_bytes += row_sum_bytes(p);
+  schedule->scratch_bytes += row_sum_bytes(*shape);
   // Beside wgmma, this kernel is for what that one declines.
   if (device.has_wgmma) schedule->cost_us *= 2;
   return schedule;
@@ -178,24 +170,22 @@ std::optional<Schedule> schedule_many_rows(const Problem& p, const Device& devic
 Status run_many_rows(const Problem& p, const Schedule& schedule, const Device& device,
                      const Context& context) {
   using namespace many_rows;
-  const int line = find_line(p, device).value_or(0);
-  Entry& entry = is_quantized(p.x) ? find_entry(static_cast<ByteCodes>(line), schedule.variant)
-                 : p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(line, schedule.variant)
-                                             : find_entry<BITROOF_F16>(line, schedule.variant);
+  const Shape shape = find_shape(p, device).value_or(Shape{});
   const TileShape& tile = kTileShapes[static_cast<size_t>(schedule.variant)];
-  const Operands operands = operands_of(is_quantized(p.x), shape_of(p, line), device);
-  const int shared = shared_bytes(operands, tile, schedule.stages);
   float* row_sums = nullptr;
-  if (row_sum_bytes(p) > 0) {
-    row_sums = static_cast<float*>(context.scratch) + (schedule.scratch_bytes - row_sum_bytes(p)) / sizeof(float);
+  if (shape.has_row_sums) {
+    row_sums = static_cast<float*>(context.scratch) +
+               (schedule.scratch_bytes - row_sum_bytes(shape)) / sizeof(float);
     BITROOF_TRY(sum_rows(p.x, row_sums, device, context));
   }
   return run_in_parts(p, schedule.split, device, context, [&](const Problem& parts) {
     Layout layout = make_layout(parts, schedule);
-    layout.ring_offset = operands.codes.table_bytes;
+    layout.ring_offset = table_bytes(shape);
     layout.row_sums = row_sums;
-    const LaunchShape grid{std::min<int64_t>(layout.items, schedule.blocks), tile.threads(), shared, 1, schedule.resident};
-    return launch(entry, grid, device, context, parts, layout);
+    const LaunchShape grid{std::min<int64_t>(layout.items, schedule.blocks), tile.threads(),
+                           shared_bytes(shape, tile, schedule.stages), 1, schedule.resident};
+    return launch(entry_for(shape, p.x.dtype, schedule.variant), grid, device, context, parts,
+                  layout);
   });
 }
 

@@ -74,8 +74,8 @@ BITROOF_DEVICE uint32_t place_in_stage(int row, int offset) {
   return row * row_pitch(kColumns, kBits) + (offset ^ swizzle_of<kColumns, kBits>(row));
 }
 
-// A SharedRow that lies `distance` bytes after another with the same swizzle, so that they share the
-// arithmetic of their addresses.
+// A SharedRow that lies `distance` bytes after another with the same swizzle, so that they share
+// the arithmetic of their addresses.
 struct SwizzledRow {
   uint32_t address;
   int distance;

@@ -29,7 +29,8 @@ class InputFactors {
   float held_[kHeld] = {};
 };
 
-// Writes one thread's share of a tile, straight from its registers. Its loads start when it is made.
+// Writes one thread's share of a tile, straight from its registers. Its loads start when it is
+// made.
 template <class Product>
 class TileWriter {
   using Tile = typename Product::Tile;
@@ -61,7 +62,8 @@ class TileWriter {
     for (int i = 0; i < kRows; ++i) {
       biases[i] = bias_.get(p, i);
 #pragma unroll
-      for (int j = 0; j < kColumns; ++j) values[j][i] = static_cast<float>(sums.at(i, j)) * units[i];
+      for (int j = 0; j < kColumns; ++j)
+        values[j][i] = static_cast<float>(sums.at(i, j)) * units[i];
     }
     if constexpr (std::is_integral_v<typename Product::Sum>) {
       if (layout.row_sums != nullptr && part_ == 0) add_shifts(p, layout, values);
