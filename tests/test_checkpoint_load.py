@@ -48,6 +48,16 @@ def test_codes_that_fit_are_not_copied(tmp_path, monkeypatch):
     assert model.layer.codes.data_ptr() == source.entries["layer.weight"].read().data_ptr()
 
 
+def test_tensors_that_start_on_odd_bytes(tmp_path):
+    tensors = int8_layer("layer", 3, 32)
+    path = write_folder(tmp_path, tensors) / "model.safetensors"
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    path.write_bytes((end - 7).to_bytes(8, "little") + data[8:end] + b" " + data[end:])
+    model = bitroof.load(linears(layer=(3, 32)), path)
+    assert torch.equal(model.layer.weight.dequantize(), dense(tensors, "layer"))
+
+
 def test_awkward_rows_are_padded(tmp_path):
     tensors = int8_layer("layer", 8, 200)
     model = bitroof.load(linears(layer=(8, 200)), write_folder(tmp_path, tensors))

@@ -83,6 +83,16 @@ def test_bytes_follow_comfyui(format, dtype, options, tmp_path):
     assert (scale.dtype, scale.shape) == (torch.float32, (5, 1))
 
 
+def test_the_header_lists_tensors_in_the_order_of_their_bytes(tmp_path):
+    model = bitroof.quantize_model(linears(device="cpu", a=(8, 64, True), b=(3, 64)), "int8")
+    bitroof.save(model, tmp_path / "a.safetensors")
+    data = (tmp_path / "a.safetensors").read_bytes()
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    del header["__metadata__"]
+    offsets = [entry["data_offsets"] for entry in header.values()]
+    assert offsets == sorted(offsets)
+
+
 def test_newer_files_are_refused(tmp_path):
     tensors, metadata = read(SAVED / "int4.safetensors")
     model = linears(layer=EXPECTED["int4"].shape)

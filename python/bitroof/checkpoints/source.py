@@ -12,7 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
+
+# Not the package's own name for it, which WanGP's offloader replaces with a lesser reader.
+from safetensors.torch import safe_open  # type: ignore[attr-defined]
 from torch import Tensor
 
 from bitroof.checkpoints.locate import locate, parse_object, read_object
@@ -139,10 +142,18 @@ def _open(file: Path, stream: bool) -> tuple[dict[str, Entry], dict[str, str]]:
         if dtype not in DTYPES:
             raise ValueError(f"{name} has the dtype {dtype}, which is not supported")
         nbytes = math.prod(shape) * DTYPES[dtype].itemsize
-        read = functools.partial(opened.get_tensor, name)
+        read = functools.partial(_read_aligned, opened, name)
         entries[name] = Entry(dtype, shape, nbytes, read, (file, offset))
         offset += nbytes  # the library has checked that there are no gaps
     return entries, opened.metadata() or {}
+
+
+def _read_aligned(opened: Any, name: str) -> Tensor:
+    """Some writers, such as WanGP's, start a tensor wherever the previous one ended."""
+    tensor: Tensor = opened.get_tensor(name)
+    if tensor.data_ptr() % tensor.element_size() == 0:
+        return tensor
+    return tensor.flatten().view(torch.uint8).clone().view(tensor.dtype).view(tensor.shape)
 
 
 def _diagnose(file: Path, start: bytes) -> str | None:

@@ -48,7 +48,7 @@ def write(
 
     with replacing(path.resolve()) as draft, draft.open("wb") as file, ExitStack() as stack:
         file.seek(start)
-        queues: dict[int, tuple[IO[bytes], list[dict[str, Any]]]] = {_ALIGNMENT: (file, [])}
+        queues: dict[int, tuple[IO[bytes], list[str]]] = {_ALIGNMENT: (file, [])}
         for name, tensor in tensors:
             if name in header:
                 raise ValueError(f"each tensor must have a name of its own, got {name} twice")
@@ -59,12 +59,14 @@ def write(
             if step not in queues:
                 queues[step] = stack.enter_context(tempfile.TemporaryFile(dir=draft.parent)), []
             _write_bytes(queues[step][0], tensor)
-            queues[step][1].append(header[name])
+            queues[step][1].append(name)
             del tensor  # before the next is made
 
         offset = 0
-        for _, (queue, entries) in sorted(queues.items(), reverse=True):
-            for entry in entries:
+        for _, (queue, names) in sorted(queues.items(), reverse=True):
+            for name in names:
+                # To the end: WanGP's reader takes the header's order for that of the bytes.
+                entry = header[name] = header.pop(name)
                 entry["data_offsets"] = [offset, offset := offset + entry["data_offsets"][1]]
             if queue is not file:
                 queue.seek(0)
