@@ -27,7 +27,7 @@ NVCC := $(realpath $(shell command -v "$${CUDACXX:-nvcc}"))
 
 .PHONY: demo bench test build clean have-googletest always \
   lint lint-python lint-format lint-cpp lint-cuda \
-  release-check check-architectures check-wheel check-sanitizers
+  release-check check-architectures check-wheel check-sanitizers check-libraries
 .DELETE_ON_ERROR:
 # The steps share one environment and one build folder, and each is parallel inside.
 .NOTPARALLEL:
@@ -122,7 +122,7 @@ $(BUILD)/.installed: $(VENV)/.has-tools $(BUILD).options pyproject.toml $(NATIVE
 
 # Slow checks before a release
 
-release-check: check-architectures check-wheel check-sanitizers
+release-check: check-architectures check-wheel check-sanitizers check-libraries
 
 check-architectures: $(VENV)/.has-tools
 	@test -n "$(NVCC)" || { echo "$@ needs nvcc."; exit 1; }
@@ -144,6 +144,14 @@ check-wheel: $(VENV)/.has-tools
 	  env/bin/bitroof bench --shapes 512x1024 --rows 1,16,100 --peers none --footprint 4 \
 	    --seconds 0.02 --formats int4 int8-convrot fp8 orbit4 && \
 	  env/bin/bitroof demo --tokens 16
+
+# They go in a folder of their own, as some of them patch others. Without --no-deps, pip would put
+# a second torch there.
+LIBRARIES := auto-round bitsandbytes comfy-kitchen compressed-tensors mmgp optimum-quanto orbitquant
+check-libraries: build $(VENV)/.has-test
+	$(PIP) install --quiet --upgrade --no-deps --target $(RELEASE)/libraries $(LIBRARIES)
+	$(PIP) install --quiet datasets loguru py-cpuinfo pydantic
+	PYTHONPATH=$(RELEASE)/libraries "$(BIN)/python" -m pytest -rs tests/test_other_libraries.py
 
 check-sanitizers: $(VENV)/.has-tools
 	@test $(GOOGLETEST) = ON || { echo "$@ needs GoogleTest."; exit 1; }

@@ -47,7 +47,7 @@ def flux(kind: Callable[..., nn.Module], tiny: bool) -> Block:
     return kind(width, width // HEAD, HEAD), (*states, _noise(1, width), _rotary(image + text))
 
 
-BLOCKS = {
+BLOCKS: dict[str, Callable[[bool], Block]] = {
     "wan": wan,
     "flux-double": partial(flux, transformer_flux.FluxTransformerBlock),
     "flux-single": partial(flux, transformer_flux.FluxSingleTransformerBlock),

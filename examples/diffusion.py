@@ -1,6 +1,6 @@
 """Draws an image with a diffusion transformer whose weights and activations are INT8.
 
-Needs `pip install "bitroof[diffusers,transformers]"`. The default model is a download of over 30 GB.
+Needs `pip install "bitroof[diffusers,transformers]"`. The default model is a large download.
 """
 
 import argparse

@@ -64,11 +64,15 @@ def write_gguf(path, tensors, architecture="toy", **integers):
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
         writer.add_tensor(name, data.numpy(), raw_dtype=kind and gguf.GGMLQuantizationType[kind])
+    finish_gguf(writer)
+    return path
+
+
+def finish_gguf(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
 class Vector:

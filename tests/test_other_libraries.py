@@ -1,9 +1,14 @@
 """Files that other libraries write here and now load in bitroof, and they read bitroof's.
 
-Each test is skipped without its library; `make check-libraries` installs them all.
+Each test is skipped without its library; `make check-libraries` installs all but llama.cpp.
 """
 
+import importlib.util
 import json
+import os
+import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,9 +18,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import bitroof
-from checkpoint_files import json_tensor, linears, read, write_folder, write_gguf
+from checkpoint_files import finish_gguf, json_tensor, linears, read, write_folder, write_gguf
 from reference import relative_error
-from tiny_models import flux, llama, quantized_layers, run
+from tiny_models import flux, llama, quantized_layers, run, word_tokenizer
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256}
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -122,6 +127,61 @@ def test_gguf(kind, tmp_path):
     assert_close(model.layer.weight.dequantize(), torch.from_numpy(gguf.dequantize(blocks, code)))
 
 
+@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp")
+@pytest.mark.parametrize("mix", ["Q4_K_M", "Q5_K_M"])
+def test_llama_cpp(mix, tmp_path):
+    gguf = pytest.importorskip("gguf")
+    writer = gguf.GGUFWriter(tmp_path / "dense.gguf", "llama")
+    writer.add_block_count(1)
+    writer.add_context_length(64)
+    writer.add_embedding_length(256)
+    writer.add_feed_forward_length(512)
+    writer.add_head_count(4)
+    writer.add_layer_norm_rms_eps(1e-5)
+    shapes = {"gate": (512, 256), "up": (512, 256), "down": (256, 512)}
+    for name, shape in shapes.items():
+        writer.add_tensor(f"blk.0.ffn_{name}.weight", torch.randn(shape).numpy())
+    finish_gguf(writer)
+    command = ["llama-quantize", tmp_path / "dense.gguf", tmp_path / "a.gguf", mix, "1"]
+    subprocess.run(command, check=True, capture_output=True)
+    model = linears(**{f"{name}_proj": shape for name, shape in shapes.items()})
+    bitroof.load(model, tmp_path / "a.gguf")
+    tensors = gguf.GGUFReader(tmp_path / "a.gguf").tensors
+    assert {tensor.tensor_type.name for tensor in tensors} == {mix[:4], "Q6_K"}
+    for tensor in tensors:
+        ours = model[tensor.name.split(".")[2].removeprefix("ffn_") + "_proj"].weight
+        expected = torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type))
+        assert_close(ours.dequantize(), expected)
+
+
+@pytest.mark.parametrize(
+    ("export", "bits", "symmetric"),
+    [
+        ("auto_awq", 4, False),
+        ("auto_gptq", 4, True),
+        ("auto_gptq", 3, True),
+        ("auto_gptq", 8, True),
+    ],
+)
+def test_awq_and_gptq_from_auto_round(export, bits, symmetric, tmp_path):
+    auto_round = pytest.importorskip("auto_round")
+    theirs = llama(**SIZES).half()
+    theirs.save_pretrained(tmp_path / "dense")
+    word_tokenizer(["?"]).save_pretrained(tmp_path / "dense")
+    scheme = {"bits": bits, "group_size": 32, "sym": symmetric}
+    job = auto_round.AutoRound(
+        str(tmp_path / "dense"), **scheme, iters=0, disable_opt_rtn=True, device_map="cpu"
+    )
+    job.quantize_and_save(str(tmp_path / "saved"), format=export)
+    model = loaded_llama(next((tmp_path / "saved").rglob("config.json")).parent, torch.float16)
+    for name, layer in quantized_layers(model).items():
+        # Rounding to the nearest level, with one end of a symmetric range a level short.
+        error = layer.weight.dequantize(torch.float32) - theirs.get_submodule(name).weight
+        step = layer.scale.abs().repeat_interleave(32, 1)
+        assert (error.abs() <= 1.05 * step).all()
+        assert (error / step).square().mean() < 0.1
+
+
 @pytest.mark.parametrize(
     ("layout", "options", "arguments"),
     [
@@ -166,6 +226,33 @@ def test_comfy_kitchen_reads_a_saved_file(format, device, tmp_path):
     assert relative_error(F.linear(x, theirs), x.float() @ dense.T) < 0.02
 
 
+# In a process of its own, since importing mmgp replaces functions of safetensors.
+WITH_MMGP = """
+from mmgp import offload, safetensors2
+import torch, bitroof
+from safetensors.torch import safe_open
+
+def make():
+    return torch.nn.ModuleDict({"blocks": torch.nn.ModuleList([torch.nn.Linear(64, 9)])}).bfloat16()
+
+bitroof.save(bitroof.quantize_model(make(), "int8-convrot"), "a.safetensors")
+with safetensors2.safe_open("a.safetensors", "pt") as theirs, safe_open("a.safetensors", "pt") as f:
+    assert all(torch.equal(theirs.get_tensor(name), f.get_tensor(name)) for name in f.keys())
+
+model = make()
+offload.save_model(model, "b.safetensors", do_quantize=True)
+w = bitroof.load(make(), "b.safetensors").blocks[0].weight
+assert torch.equal(w.dequantize(), model.blocks[0].weight.dequantize())
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("mmgp"), reason="needs mmgp")
+def test_wangps_offloader_reads_and_writes(tmp_path):
+    paths = os.pathsep.join(map(os.path.abspath, sys.path))
+    environment = {**os.environ, "PYTHONPATH": paths}
+    subprocess.run([sys.executable, "-c", WITH_MMGP], cwd=tmp_path, env=environment, check=True)
+
+
 @pytest.mark.parametrize("format", ["int8", "int8-convrot", "fp8", "fp8-tensor"])
 def test_diffusers_comfy_loader_reads_a_saved_file(format, tmp_path):
     pytest.importorskip("comfy_kitchen")
@@ -174,5 +261,8 @@ def test_diffusers_comfy_loader_reads_a_saved_file(format, tmp_path):
     model.single_transformer_blocks[0].proj_mlp.weight.data[3] = 0
     bitroof.quantize_model(model, format, skip=["*embed*", "proj_out", "norm_out"])
     bitroof.save(model, tmp_path / "a.safetensors")
-    theirs = type(model).from_single_file(str(tmp_path / "a.safetensors"), config=str(tmp_path))
+    settings = pytest.importorskip("diffusers").ComfyQuantizationConfig(compute_dtype=torch.float16)
+    theirs = type(model).from_single_file(
+        str(tmp_path / "a.safetensors"), config=str(tmp_path), quantization_config=settings
+    )
     assert relative_error(run(theirs), run(model)) < 0.02

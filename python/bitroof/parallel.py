@@ -118,10 +118,14 @@ class ParallelLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         if self.splits_input:
-            y: Tensor = _Sum.apply(self.shard(input), self.group)
-            return y if self.bias is None else (y + self.bias).to(y.dtype)
-        y = self.shard(_Broadcast.apply(input, self.group) if input.requires_grad else input)
-        return y if self.splits_output else _Join.apply(y, self.group)
+            total: Tensor = _Sum.apply(self.shard(input), self.group)
+            return total if self.bias is None else torch.add(total, self.bias).to(total.dtype)
+        y: Tensor = self.shard(
+            _Broadcast.apply(input, self.group) if input.requires_grad else input
+        )
+        if not self.splits_output:
+            y = _Join.apply(y, self.group)
+        return y
 
     def extra_repr(self) -> str:
         return self.style

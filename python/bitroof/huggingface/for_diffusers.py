@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from diffusers.quantizers import DiffusersQuantizer, auto
+from diffusers.quantizers import auto
+from diffusers.quantizers.base import DiffusersQuantizer
 from torch import Tensor
 
 from bitroof.convert import dequantize_model
@@ -16,7 +17,7 @@ from bitroof.huggingface.layers import METADATA, Conversion, encoded
 class Quantizer(DiffusersQuantizer):
     """Replaces each layer when its weight arrives, which for a saved layer is a blank."""
 
-    quantization_config: BitroofConfig
+    quantization_config: BitroofConfig  # type: ignore[assignment]
     use_keep_in_fp32_modules = True
     _conversion: Conversion  # while from_pretrained runs
     _files: list[str] | None = None

@@ -13,7 +13,8 @@ from transformers.core_model_loading import (
     WeightRenaming,
     rename_source_key,
 )
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 
 from bitroof.convert import dequantize_model
 from bitroof.huggingface.config import NAME, BitroofConfig
@@ -39,7 +40,7 @@ class _Replace(ConversionOps):
     def convert(  # type: ignore[override]
         self, tensors: dict[str, Any], full_layer_name: str, missing_keys: set[str], **_: Any
     ) -> dict[str, Tensor]:
-        result = {}
+        result: dict[str, Tensor] = {}
         for key, value in tensors.items():
             tensor = value[0] if isinstance(value, list) else value
             if key in _OPTIONS:

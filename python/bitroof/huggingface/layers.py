@@ -91,13 +91,15 @@ class Conversion:
         """The saved weight, or else `dense` quantized, on the device."""
         if (saved := self.pending.pop(name)) is not None:
             return saved.to(device)
-        layer, config = self.model.get_submodule(name), self.config
+        layer: Any = self.model.get_submodule(name)
         if dense.shape != layer.weight.shape:
             raise ValueError(
                 f"{name}.weight must have shape {list(layer.weight.shape)}, got {list(dense.shape)}"
             )
-        options = {"group_size": config.group_size, "seed": config.seed}
-        return quantize_layer(name, layer, dense.to(device), config.format, **options)
+        config, dense = self.config, dense.to(device)
+        return quantize_layer(
+            name, layer, dense, config.format, group_size=config.group_size, seed=config.seed
+        )
 
     def install(self, name: str, w: Weight) -> Linear:
         old: Any = self.model.get_submodule(name)
