@@ -151,7 +151,7 @@ LIBRARIES := auto-round bitsandbytes comfy-kitchen compressed-tensors mmgp optim
 check-libraries: build $(VENV)/.has-test
 	$(PIP) install --quiet --upgrade --no-deps --target $(RELEASE)/libraries $(LIBRARIES)
 	$(PIP) install --quiet datasets loguru py-cpuinfo pydantic
-	PYTHONPATH=$(RELEASE)/libraries "$(BIN)/python" -m pytest -rs tests/test_other_libraries.py
+	PYTHONPATH=$(RELEASE)/libraries "$(BIN)/python" -m pytest -rs tests/check_libraries.py
 
 check-sanitizers: $(VENV)/.has-tools
 	@test $(GOOGLETEST) = ON || { echo "$@ needs GoogleTest."; exit 1; }

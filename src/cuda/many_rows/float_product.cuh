@@ -15,7 +15,6 @@ class FloatProduct {
   using Sum = float;
   static constexpr int kInputBits = 16;
   static constexpr int kCodeBits = traits_of(kCodes).bits;
-  static constexpr int kTableBytes = traits_of(kCodes).table_bytes;
   static constexpr int kInputRows = 8;  // in one read
 
   struct Weights {
@@ -78,7 +77,7 @@ class FloatProduct {
   }
 
   static BITROOF_DEVICE void multiply(Sums<Sum, Tile>& sums, const Weights& weights,
-                                      const uint32_t (&inputs)[4], int first_row) {
+                                      const uint32_t (&inputs)[4], int first_row, bool /*ends_stage*/) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll

@@ -1,6 +1,7 @@
 """Files that other libraries write here and now load in bitroof, and they read bitroof's.
 
-Each test is skipped without its library; `make check-libraries` installs all but llama.cpp.
+Too slow for every run, so only `make check-libraries` collects this file. It installs all the
+libraries but llama.cpp.
 """
 
 import importlib.util
