@@ -167,6 +167,8 @@ def quantize_layer(
 def replacement(layer: nn.Module, w: Weight, bias: Tensor | None, mode: str) -> Linear:
     new = Linear(w, bias, activations=mode).train(layer.training)
     new.replaces_conv1d = is_conv1d(layer) or getattr(layer, "replaces_conv1d", False)
+    if "codes" in layer._parameters:  # as BitroofConfig holds them
+        new.codes = nn.Parameter(w.tensors.codes, requires_grad=False)
     return new
 
 

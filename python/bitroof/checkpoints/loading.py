@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
 import warnings
+from collections.abc import Iterator
 from typing import TypeVar
 
 import torch
@@ -26,6 +28,7 @@ from bitroof.convert import (
 )
 from bitroof.layout import FLOAT_DTYPES
 from bitroof.module import Linear
+from bitroof.text import escape_controls
 from bitroof.weight import Weight
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -52,13 +55,23 @@ def load(
         revision: A branch, tag or commit on the hub.
     """
     plan = _Plan(model, None if device is None else torch.device(device), activations)
-    # The caller may still be inside `with torch.device("meta")`.
-    with torch.device("cpu"), torch.no_grad():
+    with reading():
         plan.read(detect(Source.open(path, revision)), prefix)
     for message in plan.warnings:  # which a filter may turn into errors
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(escape_controls(message), stacklevel=2)
     plan.commit()
     return model
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    try:
+        # The caller may still be inside `with torch.device("meta")`.
+        with torch.device("cpu"), torch.no_grad():
+            yield
+    except ValueError as error:  # which quotes the file, and may end in a terminal
+        error.args = (escape_controls(str(error)),)
+        raise
 
 
 class _Plan:

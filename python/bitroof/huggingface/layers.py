@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from bitroof.checkpoints.detect import detect
 from bitroof.checkpoints.layer import Layer
-from bitroof.checkpoints.loading import is_replaceable, read_layer
+from bitroof.checkpoints.loading import is_replaceable, read_layer, reading
 from bitroof.checkpoints.relayout import aligned
 from bitroof.checkpoints.saving import stored_as
 from bitroof.checkpoints.slots import find_slots
@@ -68,6 +68,7 @@ class Conversion:
                 f"{type(model).__name__} with none in its repeated blocks"
             )
 
+    @reading()
     def read(self, files: Sequence[Any] | None, rename: Callable[[str], str] = str) -> None:
         """Maps and checks the files' quantized layers. `rename` gives the model's names."""
         if not files:
