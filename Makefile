@@ -32,7 +32,7 @@ NVCC := $(realpath $(shell command -v "$${CUDACXX:-nvcc}"))
 .PHONY: demo bench test build clean have-googletest always \
   lint lint-python lint-format lint-cpp lint-cuda \
   check-sanitizers release-check wheel check-oldest-torch check-newest-torch check-sdist check-git \
-  check-windows check-fuzz sdist
+  check-windows check-fuzz check-libraries sdist
 .DELETE_ON_ERROR:
 # The steps share one environment and one build folder, and each is parallel inside.
 .NOTPARALLEL:
@@ -139,7 +139,7 @@ check-sanitizers: $(VENV)/.has-tools
 
 # Slow checks before a release. Each runs alone too, and only `wheel` compiles for GPUs.
 release-check: wheel check-oldest-torch check-newest-torch check-sdist check-git check-windows \
-  check-fuzz
+  check-fuzz check-libraries
 
 # Fails on register spills or serialized wgmma in any release target.
 wheel: $(VENV)/.has-tools
@@ -191,3 +191,11 @@ check-windows: $(VENV)/.has-tools
 check-fuzz: check-sanitizers build $(VENV)/.has-test
 	build/sanitizers/tests/core/core_tests --gtest_filter='Fuzz.*' --gtest_repeat=20 --gtest_brief=1
 	"$(BIN)/python" -m pytest tests/test_fuzz.py --fuzz-rounds 20
+
+# Other libraries write checkpoints and read ours. They go in a folder of their own, as some patch
+# others on import; without --no-deps, pip would put a second torch there.
+LIBRARIES := auto-round bitsandbytes comfy-kitchen compressed-tensors mmgp optimum-quanto orbitquant
+check-libraries: build $(VENV)/.has-test
+	$(PIP) install --quiet --upgrade --no-deps --target $(RELEASE)/libraries $(LIBRARIES)
+	$(PIP) install --quiet datasets loguru py-cpuinfo pydantic
+	PYTHONPATH="$(abspath $(RELEASE))/libraries" "$(BIN)/python" -m pytest -rs tests/check_libraries.py

@@ -172,3 +172,9 @@ def test_meta_tensors(format):
         bitroof.linear(torch.empty(5, 191, device="meta"), w)
     with pytest.raises(ValueError, match="x must be on the weight's device, meta, got cpu"):
         bitroof.linear(dense, w)
+
+
+@pytest.mark.parametrize("shape", [(32,), (32, 5), (2, 32, 5)])
+def test_a_weight_multiplies_from_the_left(shape):
+    w, x = bitroof.quantize(torch.randn(8, 32), "int4"), torch.randn(shape)
+    torch.testing.assert_close(w @ x, w.dequantize() @ x, atol=1e-4, rtol=0)

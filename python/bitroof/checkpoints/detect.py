@@ -12,7 +12,7 @@ from bitroof.checkpoints.formats.comfy import HEADER_KEY, Comfy, ScaledFp8
 from bitroof.checkpoints.formats.compressed import Compressed
 from bitroof.checkpoints.formats.ggml import Ggml
 from bitroof.checkpoints.formats.gptq import GptqOrAwq
-from bitroof.checkpoints.formats.native import Native
+from bitroof.checkpoints.formats.native import Native, StateDict
 from bitroof.checkpoints.formats.orbit import Orbit, OrbitAdaLn
 from bitroof.checkpoints.formats.quanto import Quanto
 from bitroof.checkpoints.layer import Layer, unsupported
@@ -93,6 +93,8 @@ def _candidates(source: Source) -> Iterator[Layer]:
         if marker not in _COMMON_NAMES or source.entries[prefix + marker].dtype[0] in "IU"
     ]
     described += [layer for layer in marked if type(layer) in _READERS[:3]]
+    states = (StateDict(source, prefix) for prefix in _prefixes(source, "codes"))
+    described += [layer for layer in states if layer.has("_extra_state")]
     described += [Ggml(source, name) for name, e in source.entries.items() if e.dtype not in DTYPES]
     # A file that describes itself may well lie beside another model's config.
     method = None if described else source.config.get("quant_method")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
 import warnings
+from collections.abc import Iterator
 from typing import TypeVar
 
 import torch
@@ -53,17 +55,23 @@ def load(
         revision: A branch, tag or commit on the hub.
     """
     plan = _Plan(model, None if device is None else torch.device(device), activations)
-    # The caller may still be inside `with torch.device("meta")`.
-    with torch.device("cpu"), torch.no_grad():
-        try:
-            plan.read(detect(Source.open(path, revision)), prefix)
-        except ValueError as error:  # which quotes the file, and may end in a terminal
-            error.args = (escape_controls(str(error)),)
-            raise
+    with reading():
+        plan.read(detect(Source.open(path, revision)), prefix)
     for message in plan.warnings:  # which a filter may turn into errors
         warnings.warn(escape_controls(message), stacklevel=2)
     plan.commit()
     return model
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    try:
+        # The caller may still be inside `with torch.device("meta")`.
+        with torch.device("cpu"), torch.no_grad():
+            yield
+    except ValueError as error:  # which quotes the file, and may end in a terminal
+        error.args = (escape_controls(str(error)),)
+        raise
 
 
 class _Plan:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from bitroof.checkpoints.detect import detect
 from bitroof.checkpoints.layer import Layer
-from bitroof.checkpoints.loading import is_replaceable, read_layer
+from bitroof.checkpoints.loading import is_replaceable, read_layer, reading
 from bitroof.checkpoints.relayout import aligned
 from bitroof.checkpoints.saving import stored_as
 from bitroof.checkpoints.slots import find_slots
@@ -68,6 +68,7 @@ class Conversion:
                 f"{type(model).__name__} with none in its repeated blocks"
             )
 
+    @reading()
     def read(self, files: Sequence[Any] | None, rename: Callable[[str], str] = str) -> None:
         """Maps and checks the files' quantized layers. `rename` gives the model's names."""
         if not files:
@@ -91,13 +92,15 @@ class Conversion:
         """The saved weight, or else `dense` quantized, on the device."""
         if (saved := self.pending.pop(name)) is not None:
             return saved.to(device)
-        layer, config = self.model.get_submodule(name), self.config
+        layer: Any = self.model.get_submodule(name)
         if dense.shape != layer.weight.shape:
             raise ValueError(
                 f"{name}.weight must have shape {list(layer.weight.shape)}, got {list(dense.shape)}"
             )
-        options = {"group_size": config.group_size, "seed": config.seed}
-        return quantize_layer(name, layer, dense.to(device), config.format, **options)
+        config, dense = self.config, dense.to(device)
+        return quantize_layer(
+            name, layer, dense, config.format, group_size=config.group_size, seed=config.seed
+        )
 
     def install(self, name: str, w: Weight) -> Linear:
         old: Any = self.model.get_submodule(name)
