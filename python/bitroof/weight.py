@@ -211,6 +211,12 @@ class Weight:
         rotation = list(ROTATIONS)[layout.rotation]
         return text if rotation is None else f"{text}, {rotation} {layout.block}"
 
+    def __matmul__(self, x: Tensor) -> Tensor:
+        """Serves code that writes `layer.weight @ x`, as Mamba's does."""
+        ops.require_tensor("x", x)
+        y = torch.nn.functional.linear(x.mT if x.ndim > 1 else x, self)  # type: ignore[arg-type]
+        return y.mT if x.ndim > 1 else y
+
     def __repr__(self) -> str:
         return f"Weight({self.layout.n}x{self.layout.k}, {self.describe()}, on {self.device})"
 

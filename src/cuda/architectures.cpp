@@ -38,10 +38,11 @@ Status check_driver(int driver_version, int runtime_version) {
 
 Status check_capability(int ordinal, int capability) {
   if (capability >= kArchitectures.front().number) return BITROOF_OK;
-  return fail(BITROOF_UNSUPPORTED,
-              "device %d is sm_%d, but bitroof's GPU kernels need sm_%d or later (GTX 16 and RTX 20 "
-              "series, T4): use the CPU",
-              ordinal, capability, kArchitectures.front().number);
+  return fail(
+      BITROOF_UNSUPPORTED,
+      "device %d is sm_%d, but bitroof's GPU kernels need sm_%d or later (GTX 16 and RTX 20 "
+      "series, T4): use the CPU",
+      ordinal, capability, kArchitectures.front().number);
 }
 
 Status explain_missing_code(int ordinal, int capability, const char* built_for) {
@@ -80,6 +81,7 @@ Status restrict_to(int architecture, Device& device) {
   }
   device.architecture = architecture;
   device.has_wgmma = device.has_wgmma && architecture == 90;
+  device.has_fp8_mma = device.has_fp8_mma && (architecture == 89 || architecture == 120);
   device.block_shared_bytes = std::min(device.block_shared_bytes, found->block_shared_kib << 10);
   device.processor_shared_bytes =
       std::min(device.processor_shared_bytes, found->processor_shared_kib << 10);

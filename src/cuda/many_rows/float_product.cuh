@@ -15,7 +15,6 @@ class FloatProduct {
   using Sum = float;
   static constexpr int kInputBits = 16;
   static constexpr int kCodeBits = traits_of(kCodes).bits;
-  static constexpr int kTableBytes = traits_of(kCodes).table_bytes;
   static constexpr int kInputRows = 8;  // in one read
 
   struct Weights {
@@ -78,7 +77,8 @@ class FloatProduct {
   }
 
   static BITROOF_DEVICE void multiply(Sums<Sum, Tile>& sums, const Weights& weights,
-                                      const uint32_t (&inputs)[4], int first_row) {
+                                      const uint32_t (&inputs)[4], int first_row,
+                                      bool /*ends_stage*/) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -114,8 +114,7 @@ class FloatProduct {
   // Each lane takes a run of eight weights and the matching inputs, rather than the tensor cores'
   // own order. That halves the reads of codes, but mixes the two halves of a unit.
   static constexpr bool kInRuns = (kCodeBits == 4 || kCodeBits == 8) && kSpan % kUnitWeights == 0;
-  using Scaler = std::conditional_t<kGrouped, GroupScaler<T, kCodes, kSpan>,
-                                    RowScaler<T, kCodes>>;
+  using Scaler = std::conditional_t<kGrouped, GroupScaler<T, kCodes, kSpan>, RowScaler<T, kCodes>>;
   struct Scalers {
     Scaler each[Tile::kWarpN / 16];
   };

@@ -1,4 +1,4 @@
-// From the wgmma kernel's sums to y.
+// From the wgmma kernels' sums to y.
 #pragma once
 
 #include "cuda/factors.cuh"
@@ -8,31 +8,48 @@ namespace bitroof::cuda::wgmma {
 
 // A quad takes two neighbouring rows of W, so that its results are neighbours in y. The upper quads
 // take them in reverse, which spreads each load over all banks.
-BITROOF_DEVICE bool rows_are_swapped() { return quad_index() >= 4; }
+BITROOF_DEVICE bool rows_are_swapped() { return (ptx::thread_index_anew() & 16) != 0; }
 
+template <class Source = InRows>
 BITROOF_DEVICE int own_row(int i) {
-  return static_cast<int>(threadIdx.x) / 4 * 2 + (i ^ static_cast<int>(rows_are_swapped()));
+  return 2 * Source::own_pair() + (i ^ static_cast<int>(rows_are_swapped()));
 }
+
+// As a TileWriter's type: y's dtype is known only at run time, and the sums already hold the bias.
+struct Finished {};
 
 // Writes one thread's share of a tile: for each eight rows of x, two of them by two rows of W.
 template <class T>
 class TileWriter {
  public:
-  BITROOF_DEVICE TileWriter(const Problem& p, Tile tile, const PendingBias<2>& bias) {
-    first_m_ = tile.m + 2 * lane_in_quad();
-    first_n_ = tile.n + static_cast<int>(threadIdx.x) / 4 * 2;
-    rows_left_ = first_n_ < tile.n + tile.rows_n ? tile.rows_m - 2 * lane_in_quad() : 0;
-    pairs_ = static_cast<T*>(p.y.data) + first_m_ * p.y.row_stride + first_n_;
+  BITROOF_DEVICE TileWriter(const Problem& p, Tile tile, const PendingBias<2>& bias, int pair) {
+    const int own_m = 2 * (ptx::thread_index_anew() & 3);
+    swapped_ = rows_are_swapped();
+    first_m_ = tile.m + own_m;
+    first_n_ = tile.n + 2 * pair;
+    rows_left_ = first_n_ < tile.n + tile.rows_n ? tile.rows_m - own_m : 0;
+    pairs_ = static_cast<uint16_t*>(p.y.data) + first_m_ * p.y.row_stride + first_n_;
     for (int i = 0; i < 2; ++i) bias_[i] = bias.get(p, i);
+  }
+
+  // Both of the thread's results for row j of an eighth, in the order of y.
+  BITROOF_DEVICE uint32_t pair(const Problem& p, const float* sums, int j) const {
+    uint32_t both;
+    if constexpr (std::is_same_v<T, Finished>) {
+      both = p.y.dtype == BITROOF_BF16 ? Pairs<Bf16>::make(sums[j], sums[2 + j])
+                                       : Pairs<F16>::make(sums[j], sums[2 + j]);
+    } else {
+      both = Pairs<T>::make(sums[j] + bias_[0], sums[2 + j] + bias_[1]);
+    }
+    return ptx::permute(both, both, swapped_ ? 0x1032 : 0x3210);
   }
 
   BITROOF_DEVICE void store_pairs(const Problem& p, int eighth, const float* sums) const {
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
-      const uint32_t pair = Pairs<T>::make(sums[j] + bias_[0], sums[2 + j] + bias_[1]);
-      if (8 * eighth + j >= rows_left_) continue;
-      *reinterpret_cast<uint32_t*>(pairs_ + (8 * eighth + j) * p.y.row_stride) =
-          ptx::permute(pair, pair, rows_are_swapped() ? 0x1032 : 0x3210);
+      const uint32_t both = pair(p, sums, j);
+      if (8 * eighth + j < rows_left_)
+        *reinterpret_cast<uint32_t*>(pairs_ + (8 * eighth + j) * p.y.row_stride) = both;
     }
   }
 
@@ -40,7 +57,7 @@ class TileWriter {
                                    int rows_down) const {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const int n = first_n_ + (j / 2 ^ static_cast<int>(rows_are_swapped()));
+      const int n = first_n_ + (j / 2 ^ static_cast<int>(swapped_));
       if (8 * eighth + j % 2 < rows_left_ && n < p.w.n) {
         store(p.y, rows_down + first_m_ + 8 * eighth + j % 2, n, sums[j] + bias_[j / 2]);
       }
@@ -49,9 +66,54 @@ class TileWriter {
 
  private:
   int first_m_, first_n_, rows_left_;
-  T* pairs_;
+  bool swapped_;
+  uint16_t* pairs_;
   float bias_[2];
 };
+
+// All blocks finish their tiles together, and L2 takes microseconds to absorb them. So each
+// warpgroup leaves its results in a buffer, which the copy engine drains during the next tile.
+template <class T, int kTileM>
+BITROOF_DEVICE void store_through_buffer(const Problem& p, const Block& block, Tile tile,
+                                         const TileWriter<T>& writer, int pair,
+                                         const float (&sums)[kTileM / 2]) {
+  const int group = block.warp / 4;
+  const int capacity = block.layout.buffered_rows;
+  const uint32_t buffer = block.table + block.layout.buffer_offset + group * capacity * kBoxBytes;
+  const int row = 2 * lane_in_quad();
+  const uint32_t own_place = buffer + row * kBoxBytes + (4 * pair & 124 ^ row * 16);
+  const int rows = group * kGroupRows < tile.rows_n ? tile.rows_m : 0;
+  int filled = 0;
+#pragma unroll
+  for (int first = 0; first < kTileM; first += kStoredRows) {
+    if (filled == 0) {
+      ptx::wait_for_stored_boxes();
+      ptx::sync_warpgroup(group);
+    }
+    const uint32_t place = own_place + filled * kBoxBytes;
+#pragma unroll
+    for (int eighth = 0; eighth < kStoredRows / 8; ++eighth) {
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        ptx::shared_at<uint32_t>((place ^ 16 * j) + (8 * eighth + j) * kBoxBytes) =
+            writer.pair(p, sums + first / 2 + 4 * eighth, j);
+      }
+    }
+    filled += kStoredRows;
+    if (filled < capacity && first + kStoredRows < kTileM) continue;
+    ptx::publish_to_copy_engine();
+    ptx::sync_warpgroup(group);
+    const int start = first + kStoredRows - filled;
+#pragma unroll 1
+    for (int box = block.warp % 4 * kStoredRows; box < min(filled, rows - start);
+         box += 4 * kStoredRows) {
+      ptx::store_box(lane_index() == 0, buffer + box * kBoxBytes, block.maps.y,
+                     2 * tile.n + group * kBoxBytes, tile.m + start + box);
+    }
+    ptx::commit_stored_boxes();
+    filled = 0;
+  }
+}
 
 // The blocks of a cluster deal out each warp's runs of eight rows of x in turn. Each sends its
 // partial sums to the owner's ring, and the owner adds them in rank order.
@@ -62,7 +124,7 @@ BITROOF_DEVICE void store_through_ring(const Problem& p, const Block& block,
   const int split = block.layout.split;
   const int own_rank = split == 1 ? 0 : block.part;
   const int part_bytes = block.threads * static_cast<int>(sizeof(float4));
-  const uint32_t own_place = block.ring + threadIdx.x * sizeof(float4);
+  const uint32_t own_place = block.ring + ptx::thread_index_anew() * sizeof(float4);
   const int first_owner =
       split == 1 ? 0
                  : block.warp - static_cast<int>(block.layout.by_parts.divide(block.warp)) * split;
@@ -115,6 +177,29 @@ BITROOF_DEVICE void store_through_ring(const Problem& p, const Block& block,
       writer.store_singly(p, eighth, total, block.part * block.layout.part_rows);
     }
   }
+}
+
+// Returns whether the block goes on to another tile.
+template <class T, int kTileM, class Source = InRows>
+BITROOF_DEVICE bool store_tile(const Problem& p, const Block& block, Tile tile,
+                               const PendingBias<2>& bias, const float (&sums)[kTileM / 2],
+                               bool is_last) {
+  const TileWriter<T> writer(p, tile, bias, Source::own_pair());
+  if constexpr (kTileM >= kTallTile) {
+    if (block.layout.buffered_rows > 0) {
+      store_through_buffer<T, kTileM>(p, block, tile, writer, Source::own_pair(), sums);
+      if (is_last) ptx::wait_for_stored_boxes();
+      return !is_last;
+    }
+  }
+  if (block.layout.split > 1 || !block.layout.stores_pairs) {
+    store_through_ring<T, kTileM>(p, block, writer, sums);
+    return false;
+  }
+#pragma unroll
+  for (int eighth = 0; eighth < kTileM / 8; ++eighth)
+    writer.store_pairs(p, eighth, sums + 4 * eighth);
+  return !is_last;
 }
 
 }  // namespace bitroof::cuda::wgmma
