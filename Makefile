@@ -32,7 +32,7 @@ NVCC := $(realpath $(shell command -v "$${CUDACXX:-nvcc}"))
 .PHONY: demo bench test build clean have-googletest always \
   lint lint-python lint-format lint-cpp lint-cuda \
   check-sanitizers release-check wheel check-oldest-torch check-newest-torch check-sdist check-git \
-  check-windows check-fuzz check-libraries sdist
+  check-windows check-qemu check-fuzz check-libraries sdist
 .DELETE_ON_ERROR:
 # The steps share one environment and one build folder, and each is parallel inside.
 .NOTPARALLEL:
@@ -139,7 +139,7 @@ check-sanitizers: $(VENV)/.has-tools
 
 # Slow checks before a release. Each runs alone too, and only `wheel` compiles for GPUs.
 release-check: wheel check-oldest-torch check-newest-torch check-sdist check-git check-windows \
-  check-fuzz check-libraries
+  check-qemu check-fuzz check-libraries
 
 # Fails on register spills or serialized wgmma in any release target.
 wheel: $(VENV)/.has-tools
@@ -186,6 +186,26 @@ check-windows: $(VENV)/.has-tools
 	  -DGTest_DIR="$(WINDOWS)/prefix/lib/cmake/GTest"
 	"$(BIN)/cmake" --build "$(WINDOWS)/bitroof"
 	export WINEPREFIX="$(WINDOWS)/wine" WINEDEBUG=-all && wine wineboot && $(CTEST) "$(WINDOWS)/bitroof"
+
+# On an x86 machine. Debian: g++-aarch64-linux-gnu, qemu-user and googletest.
+AARCH64 := $(abspath $(RELEASE))/aarch64
+CROSS := --toolchain "$(CURDIR)/cmake/aarch64.cmake" -DCMAKE_BUILD_TYPE=Release
+# $(call emulate,COMMAND,SET) runs the tests of the API and of one instruction set, whose int8 kernels
+# must not be skipped. qemu flushes subnormal f16 inputs where processors do not.
+emulate = $(1) --gtest_filter='Planner.*:Api.*:Scalar.*:*$(2)*-*Flushed*' > $(RELEASE)/$(2).log; \
+  status=$$?; tail -n 20 $(RELEASE)/$(2).log; \
+  test $$status = 0 && grep -q 'OK .*cpu_int8_many_rows_$(2)' $(RELEASE)/$(2).log
+
+check-qemu: build
+	"$(BIN)/cmake" $(CROSS) -G Ninja -S "$(GOOGLETEST_SOURCE)" -B "$(AARCH64)/googletest" \
+	  -DBUILD_GMOCK=OFF -DCMAKE_INSTALL_PREFIX="$(AARCH64)/prefix"
+	"$(BIN)/cmake" --build "$(AARCH64)/googletest" --target install
+	"$(BIN)/cmake" $(CROSS) $(CPU_ONLY) -B "$(AARCH64)/bitroof" \
+	  -DGTest_DIR="$(AARCH64)/prefix/lib/cmake/GTest"
+	"$(BIN)/cmake" --build "$(AARCH64)/bitroof" --target core_tests
+	$(call emulate,qemu-aarch64 -cpu neoverse-n1 "$(AARCH64)/bitroof/tests/core/core_tests",neon)
+	"$(BIN)/cmake" --build $(BUILD) --target core_tests
+	$(call emulate,qemu-x86_64 -cpu Haswell $(BUILD)/tests/core/core_tests,avx2)
 
 # The fuzzers of `make test`, with twenty times the cases.
 check-fuzz: check-sanitizers build $(VENV)/.has-test

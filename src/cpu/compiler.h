@@ -107,13 +107,17 @@ BITROOF_INLINE const void* offset_address(const void* base, int64_t offset) {
                                        static_cast<uintptr_t>(offset));
 }
 
-// Fetches into L2, which has room for more outstanding misses than L1. It never faults.
+// L2 has room for more outstanding misses than L1.
+enum class Cache : uint8_t { kL1, kL2 };
+
+// It never faults.
+template <Cache kInto = Cache::kL2>
 BITROOF_INLINE void prefetch(const void* base, int64_t offset) {
   [[maybe_unused]] const auto* address = static_cast<const char*>(offset_address(base, offset));
 #if defined(__GNUC__) || defined(__clang__)
-  __builtin_prefetch(address, 0, 2);
+  __builtin_prefetch(address, 0, kInto == Cache::kL1 ? 3 : 2);
 #elif defined(BITROOF_X86)
-  _mm_prefetch(address, _MM_HINT_T1);
+  _mm_prefetch(address, kInto == Cache::kL1 ? _MM_HINT_T0 : _MM_HINT_T1);
 #endif
 }
 

@@ -16,7 +16,7 @@ namespace {
 
 constexpr int64_t kDefault = BITROOF_DEFAULT_SCRATCH_LIMIT;
 constexpr uint32_t kSkylake = cpu::kAvx2 | cpu::kAvx512;
-constexpr uint32_t kSapphireRapids = kSkylake | cpu::kAvx512Bf16;
+constexpr uint32_t kSapphireRapids = kSkylake | cpu::kAvx512Bf16 | cpu::kAvx512Vnni | cpu::kAvxVnni;
 constexpr uint32_t kZen4 = kSapphireRapids | cpu::kFullRateBf16;
 
 Device processor(uint32_t features, int threads = 1) {
@@ -61,6 +61,33 @@ TEST(Planner, ChoosesTheFastestInstructionSet) {
 #elif defined(BITROOF_ARM)
   EXPECT_STREQ(kernel_for(many, cpu::kNeon), "cpu_many_rows_neon");
 #endif
+  EXPECT_STREQ(kernel_for(many, 0), "cpu_many_rows_portable");
+}
+
+Problem with_int8(Problem problem) {
+  problem.activations = BITROOF_ACTIVATIONS_INT8;
+  return problem;
+}
+
+TEST(Planner, MultipliesInt8ActivationsWithTheBestDotProduct) {
+  const Problem few = with_int8(problem_of(1, 4096, 4096, 32));
+  const Problem many = with_int8(problem_of(512, 4096, 4096, 32));
+#if defined(BITROOF_X86)
+  EXPECT_STREQ(kernel_for(few, cpu::kAvx2), "cpu_int8_few_rows_avx2");
+  EXPECT_STREQ(kernel_for(few, kSapphireRapids), "cpu_int8_few_rows_avx512_vnni");
+  EXPECT_STREQ(kernel_for(many, cpu::kAvx2), "cpu_int8_many_rows_avx2");
+  EXPECT_STREQ(kernel_for(many, cpu::kAvx2 | cpu::kAvxVnni), "cpu_int8_many_rows_avx_vnni");
+  EXPECT_STREQ(kernel_for(many, kSapphireRapids), "cpu_int8_many_rows_avx512_vnni");
+  // Neither a row too long for 32 bits nor groups that split a word.
+  EXPECT_STREQ(kernel_for(with_int8(problem_of(512, 32, 188160, 188160)), kZen4),
+               "cpu_general_avx512");
+  EXPECT_STREQ(kernel_for(with_int8(problem_of(512, 4096, 4096, 7)), kZen4),
+               "cpu_many_rows_avx512");
+#elif defined(BITROOF_ARM_DOT)
+  EXPECT_STREQ(kernel_for(many, cpu::kNeon | cpu::kNeonDot), "cpu_int8_many_rows_neon_dot");
+  EXPECT_STREQ(kernel_for(many, cpu::kNeon), "cpu_many_rows_neon");
+#endif
+  EXPECT_STREQ(kernel_for(few, 0), "cpu_few_rows_portable");
   EXPECT_STREQ(kernel_for(many, 0), "cpu_many_rows_portable");
 }
 
@@ -118,6 +145,10 @@ TEST(Planner, KeepsItsChoiceForThePlannedScratchAndForAnyThreads) {
     if (random.one_in(2)) {
       problem = rotated(problem);
       limit += 2 * (problem.x.cols + kScratchAlignment);
+    }
+    if (random.one_in(3)) {
+      problem = with_int8(problem);
+      limit += problem.x.cols + 3 * kScratchAlignment;
     }
     const uint32_t features = random.pick({0U, cpu::kAvx2, kSkylake, kZen4, cpu::kNeon});
     const Device device = processor(features, random.pick({1, 2, 8, 192}));

@@ -108,76 +108,95 @@ class Fitter {
     RowWindow row(dense, n);
     auto* codes = static_cast<uint8_t*>(const_cast<void*>(w_.codes));
     RowPacker packer(codes + n * (w_.row_stride_bits / 8), w_.bits);
-    for (int64_t k = 0, group = 0; k < w_.k; k += w_.scale.group_cols, ++group) {
-      const int64_t end = std::min(w_.k, k + w_.scale.group_cols);
-      const Range range = range_of(row, k, end);
-      const Affine best = search(row, k, end, range);
-      store(w_.scale.values, n, group, holds(range) ? best.scale : NAN);
-      store(w_.shift.values, n, group, best.shift);
-      row.for_each_piece(k, end, [&](const float* values, int64_t count) {
-        encode_piece(values, count, best, packer.append(count));
-      });
+    const int64_t size = w_.scale.group_cols;
+    const int64_t most = std::clamp<int64_t>(kPiece / size, 1, kMostGroups);
+    // Each step has a long latency, which the same step of the next groups can hide.
+    std::array<Group, kMostGroups> all;
+    for (int64_t first = 0; first < w_.scale.values.cols; first += most) {
+      const std::span groups(all.data(),
+                             static_cast<size_t>(std::min(most, w_.scale.values.cols - first)));
+      int64_t k = first * size;
+      for (Group& group : groups) {
+        group.k = k;
+        group.end = k = std::min(w_.k, k + size);
+        find_range(row, group);
+      }
+      for (Group& group : groups) propose(group);
+      for (Group& group : groups) weigh(row, group);
+      int64_t index = first;
+      for (const Group& group : groups) {
+        const Affine best = best_of(group);
+        store(w_.scale.values, n, index, holds(group.high - group.low) ? best.scale : NAN);
+        store(w_.shift.values, n, index++, best.shift);
+        row.for_each_piece(group.k, group.end, [&](const float* values, int64_t count) {
+          encode_piece(values, count, best, packer.append(count));
+        });
+      }
     }
     packer.finish();
   }
 
  private:
-  struct Range {
+  static constexpr int64_t kMostGroups = 16;
+
+  // Columns [k, end) of a row, and its candidates.
+  struct Group {
+    Buffer<kCandidates> scales, shifts, inverses, losses;
+    int64_t k, end;
     float low, high;
   };
 
-  static BITROOF_INLINE Range range_of(RowWindow& row, int64_t k, int64_t end) {
+  static BITROOF_INLINE void find_range(RowWindow& row, Group& group) {
     Floats low = splat(INFINITY);
     Floats high = splat(-INFINITY);
     const auto add = [&](Floats v) {
       low = min(low, v);
       high = max(high, v);
     };
-    row.for_each_piece(k, end, [&](const float* values, int64_t count) {
+    row.for_each_piece(group.k, group.end, [&](const float* values, int64_t count) {
       if (count >= kLanes) cover_with_vectors(count, [&](int64_t i) { add(load_f32(values + i)); });
       for (int64_t i = 0; count < kLanes && i < count; ++i) add(splat(values[i]));
     });
-    return {first_lane(across_lanes(low, [](Floats a, Floats b) { return min(a, b); })),
-            first_lane(across_lanes(high, [](Floats a, Floats b) { return max(a, b); }))};
+    group.low = first_lane(across_lanes(low, [](Floats a, Floats b) { return min(a, b); }));
+    group.high = first_lane(across_lanes(high, [](Floats a, Floats b) { return max(a, b); }));
   }
 
   // Whether a 16-bit scale has the group's step as a normal number.
-  bool holds(Range range) const {
-    const float span = range.high - range.low;
+  bool holds(float span) const {
     if (dtype_ == BITROOF_F32 || span == 0) return true;
     return dtype_ == BITROOF_F16 ? span >= 0x1p-14F * top_ && span <= 0x1p15F
                                  : span >= FLT_MIN * top_;
   }
 
-  BITROOF_INLINE Affine search(RowWindow& row, int64_t k, int64_t end, Range range) const {
-    Buffer<kCandidates> scales;
-    Buffer<kCandidates> shifts;
-    Buffer<kCandidates> losses;
-    std::array<Floats, kVectors> shift;
-    std::array<Floats, kVectors> inverse;
+  BITROOF_INLINE void propose(Group& group) const {
+    const float low = group.low;
+    const float high = group.high;
     BITROOF_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Floats fraction = load_f32(&fractions_[v * kLanes]);
-      const Floats scale = round_to(dtype_, splat((range.high - range.low) / top_) * fraction);
-      inverse[v] = splat(1) / max(scale, splat(FLT_MIN));
-      const Floats lowest = splat((range.low + range.high) / 2) * inverse[v] - splat(top_ / 2);
-      shift[v] = round_to(dtype_, range.low <= 0 && range.high >= 0
-                                      ? round_to_integer(clamp(lowest, -top_, 0)) * scale
-                                      : splat(range.low));
-      store_f32(&scales[v * kLanes], scale);
-      store_f32(&shifts[v * kLanes], shift[v]);
+    for (int i = 0; i < kCandidates; i += kLanes) {
+      const Floats scale = round_to(dtype_, splat((high - low) / top_) * load_f32(&fractions_[i]));
+      const Floats inverse = splat(1) / max(scale, splat(FLT_MIN));
+      const Floats lowest = splat((low + high) / 2) * inverse - splat(top_ / 2);
+      const Floats shift =
+          low <= 0 && high >= 0 ? round_to_integer(clamp(lowest, -top_, 0)) * scale : splat(low);
+      store_f32(&group.scales[i], scale);
+      store_f32(&group.shifts[i], round_to(dtype_, shift));
+      store_f32(&group.inverses[i], inverse);
     }
+  }
+
+  BITROOF_INLINE void weigh(RowWindow& row, Group& group) const {
     // Two sums for each candidate hide the latency of adding.
     std::array<std::array<Floats, kVectors>, 2> errors{};
     const auto add = [&](float value, std::array<Floats, kVectors>& sums) {
       BITROOF_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const Floats level = (splat(value) - shift[v]) * inverse[v];
+        const Floats level = (splat(value) - load_f32(&group.shifts[v * kLanes])) *
+                             load_f32(&group.inverses[v * kLanes]);
         const Floats error = level - round_to_integer(clamp(level, 0, top_));
         sums[v] = mul_add(error, error, sums[v]);
       }
     };
-    row.for_each_piece(k, end, [&](const float* values, int64_t count) {
+    row.for_each_piece(group.k, group.end, [&](const float* values, int64_t count) {
       for (int64_t i = 0; i + 1 < count; i += 2) {
         add(values[i], errors[0]);
         add(values[i + 1], errors[1]);
@@ -187,14 +206,18 @@ class Fitter {
     BITROOF_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const Floats fraction = load_f32(&fractions_[v * kLanes]);
-      store_f32(&losses[v * kLanes], (errors[0][v] + errors[1][v]) * fraction * fraction);
+      store_f32(&group.losses[v * kLanes], (errors[0][v] + errors[1][v]) * fraction * fraction);
     }
+  }
+
+  static BITROOF_INLINE Affine best_of(const Group& group) {
     // Each loss carries its place in its last bits, so that a plain minimum finds the best.
     uint32_t least = UINT32_MAX;
     for (uint32_t i = 0; i < kCandidates; ++i) {
-      least = std::min(least, std::bit_cast<uint32_t>(losses[i]) / kCandidates * kCandidates + i);
+      least =
+          std::min(least, std::bit_cast<uint32_t>(group.losses[i]) / kCandidates * kCandidates + i);
     }
-    return {scales[least % kCandidates], shifts[least % kCandidates]};
+    return {group.scales[least % kCandidates], group.shifts[least % kCandidates]};
   }
 
   BITROOF_INLINE void encode_piece(const float* values, int64_t count, Affine affine,

@@ -73,14 +73,8 @@ class StripReader {
       offset_ = 0;
       tail_offset_ = -1;
     }
-#ifdef PF
-    if (unit_bytes_ < 64 && offset_ % 64 >= unit_bytes_) return;
     BITROOF_UNROLL
-    for (int n = 0; n < kN; ++n) {
-      if (PF & 1) prefetch(unit(n), PFD1);
-      if (PF & 2) __builtin_prefetch(unit(n) + PFD0, 0, 3);
-    }
-#endif
+    for (int n = 0; n < kN; ++n) prefetch<Cache::kL1>(unit(n), kAhead);
   }
 
   BITROOF_INLINE const uint8_t* unit(int n) const { return rows_[n] + offset_; }
@@ -88,6 +82,9 @@ class StripReader {
   BITROOF_INLINE void end_unit() { offset_ += unit_bytes_; }
 
  private:
+  // Intel's own prefetcher stops at each page.
+  static constexpr int64_t kAhead = 1024;
+
   int64_t unit_bytes_;
   const Tails& tails_;
   std::array<const uint8_t*, kN> rows_;

@@ -105,6 +105,10 @@ void gather_row(const Transform steps, const Matrix x, int64_t m, int64_t k, int
   if (steps.gather.data != nullptr && steps.gather.stride == 1 && x.col_stride == 1) {
     constexpr int kStep = 8;
     const auto* columns = static_cast<const uint32_t*>(steps.gather.data) + k;
+    // The hardware cannot foresee the next row's scattered reads.
+    for (int64_t j = 0; j < count; j += 64 / sizeof(Element)) {
+      prefetch(row, (x.row_stride + k + j) * int64_t{sizeof(Element)});
+    }
     uint32_t greatest = 0;
     for (int64_t j = 0; j < count; ++j) greatest = std::max(greatest, columns[j]);
     for (; greatest < x.cols && i + kStep <= count; i += kStep) {
