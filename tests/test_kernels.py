@@ -127,17 +127,22 @@ def every_table_row():
         yield pytest.param(name, marks=pytest.mark.cuda)
 
 
+CPU_FLAGS = {
+    "avx2": ["avx2"],
+    "avx_vnni": ["avx_vnni"],
+    "avx512": ["avx512_bw"],
+    "avx512_bf16": ["avx512_bf16"],
+    "avx512_vnni": ["avx512_vnni", "avx512_vbmi"],
+    "neon_dot": ["dot"],
+}
+
+
 def missing_hardware(kernel):
     if "wgmma" in kernel:
         return architecture() != 90
-    capability = torch.backends.cpu.get_cpu_capability()
-    if "avx512" in kernel:
-        return capability != "AVX512" or ("bf16" in kernel and not has_avx512_bf16())
-    return "avx2" in kernel and not capability.startswith("AVX")
-
-
-def has_avx512_bf16():
-    return torch.cpu._is_avx512_bf16_supported()
+    name = kernel.partition("_rows_")[2] or kernel.rpartition("_")[2]
+    capabilities = torch.cpu.get_capabilities()
+    return not all(capabilities.get(flag) for flag in CPU_FLAGS.get(name, ()))
 
 
 @pytest.mark.parametrize("kernel", sorted(every_table_row(), key=str))
