@@ -88,8 +88,9 @@ def time_in_turns(
     return {name: statistics.median(own) for name, own in seconds.items()}
 
 
-def call_next(layers: Iterator[Layer], x: Tensor) -> Tensor:
-    return next(layers)(x)
+def call_next(layers: Iterator[Layer], calls: int, x: Tensor) -> None:
+    for layer in itertools.islice(layers, calls):
+        layer(x)
 
 
 def products(n: int, k: int, options: argparse.Namespace) -> list[list[str]]:
@@ -114,14 +115,15 @@ def products(n: int, k: int, options: argparse.Namespace) -> list[list[str]]:
             name: [own_layer(w, activations, x, options.isa) for w in copies]
             for name, (copies, activations) in weights.items()
         }
+        calls = max(8 // m, 1)  # in a row, as a model makes them
         jobs = {
-            name: partial(call_next, itertools.cycle(layers), x)
+            name: partial(call_next, itertools.cycle(layers), calls, x)
             for name, layers in (peers | own).items()
         }
-        seconds = time_in_turns(jobs, max(3, 25 - m), options)
+        seconds = time_in_turns(jobs, 15 if m < 100 else 3, options)
         for name, row in rows.items():
             lead = f" ({seconds[rivals[name]] / seconds[name]:.2f}x)" if name in rivals else ""
-            row.append(f"{seconds[name] * 1e3:.3f}{lead}")
+            row.append(f"{seconds[name] / calls * 1e3:.3f}{lead}")
     return list(rows.values())
 
 

@@ -124,9 +124,9 @@ bool suits_dot_products(const Problem& problem) {
 // How many vectors a vector of bytes is multiplied as, if WideDot needs `wide_parts`.
 int parts_for(const Weight& w, int wide_parts) { return has_narrow_levels(w) ? 1 : wide_parts; }
 
-// Cycles for each row of x, and each vector's worth of floats.
+// For each row of x and each `lanes` weights. Without VNNI, a product needs an addition of its own.
 double dot_cycles(const Isa& isa, const Weight& w) {
-  return 0.14 * parts_for(w, 4 / isa.pack) + (isa.pack < 4 ? 0.01 : 0);
+  return (isa.pack < 4 ? 0.15 : 0.14) * parts_for(w, 4 / isa.pack);
 }
 
 std::optional<Schedule> with_codec(std::optional<Schedule> schedule, LevelCodec codec) {
@@ -209,9 +209,10 @@ std::optional<Schedule> schedule_int8_few_rows(const Isa& isa, const Problem& pr
            (unit % group == 0 && group % (unit / isa.lanes) == 0);
   });
   if (!codec) return std::nullopt;
+  const double scaling = 4 / static_cast<double>(w.scale.group_cols);
   const auto layout = FewRowsLayout::of_bytes(w, problem.x.rows, *codec, isa.lanes, 4 / isa.pack);
   return with_codec(schedule_streaming(isa, problem, device, scratch_limit, layout,
-                                       {0.25, 1.2 * dot_cycles(isa, w)}),
+                                       {0.25, dot_cycles(isa, w) + scaling}),
                     *codec);
 }
 

@@ -79,7 +79,7 @@ template <class Codec, int kM, int kN>
 BITROOF_INLINE void multiply_strip(const Call& call, const Batch& batch, const Codec& codec,
                                    Strip strip) {
   // Enough independent sums to hide the latency of a multiply-add.
-  constexpr int kChains = kM == 1 ? 2 : 1;
+  constexpr int kChains = kM == 1 && kBlockVectors > 2 ? 2 : 1;
   using Reader = std::conditional_t<std::is_same_v<Codec, StagedE4m3>, StagingReader<kN, Codec>,
                                     StripReader<kN, kBlock, Codec::kOverreach>>;
   const Weight& w = call.w;
