@@ -5,6 +5,7 @@ import torch
 
 import bitroof
 from bitroof import quantizers
+from bitroof.codebooks import lloyd_max
 from reference import BF16, F16, F32
 
 
@@ -56,3 +57,13 @@ def test_fp8_tensor_has_one_scale(device):
 @pytest.mark.parametrize("format", ["int4", "fp8-tensor", "orbit4"])
 def test_a_matrix_may_have_no_rows(device, format):
     assert bitroof.quantize(torch.empty(0, 64, device=device), format).shape == (0, 64)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 8])
+def test_the_native_encoder_agrees_with_a_search_beside_each_boundary(bits):
+    k = 1001
+    boundaries = lloyd_max(k, bits)[1]
+    beside = [boundaries.nextafter(torch.tensor(end)) + end * 1e-25 for end in (-2.0, 2.0)]
+    values = torch.cat([boundaries, *beside, torch.randn(2 * k) / k**0.5])[: 2 * k]
+    codes = quantizers._native_encoder(k, bits)(values)
+    assert torch.equal(codes.long(), torch.bucketize(values, boundaries))

@@ -10,7 +10,16 @@ from torch import Tensor
 
 from bitroof import ops, portable
 from bitroof.codebooks import lloyd_max, make_encoder
-from bitroof.layout import CONVROT, FLOAT_DTYPES, HADAMARD, UNSIGNED, Layout, ceil_div, slab_rows
+from bitroof.layout import (
+    CONVROT,
+    FLOAT_DTYPES,
+    HADAMARD,
+    NO_ROTATION,
+    UNSIGNED,
+    Layout,
+    ceil_div,
+    slab_rows,
+)
 from bitroof.packing import pack
 from bitroof.transforms import ConvRot, OrbitRotation
 from bitroof.weight import Weight
@@ -243,10 +252,31 @@ def _quantize_affine(dense: Tensor, bits: int, group_size: int) -> Weight:
     )
 
 
+def _native_encoder(k: int, bits: int) -> Callable[[Tensor], Tensor]:
+    """make_encoder for unit rows end to end, by way of the activation quantizer.
+
+    That divides each row by its norm plus an epsilon. A huge power of two swallows the norm, and
+    the division is then exact for all but values below 1e-29.
+    """
+    epsilon = 2.0**30
+    boundaries = lloyd_max(k, bits)[1] / epsilon
+    levels = torch.arange(1 << bits, dtype=torch.uint8, device="cpu").view(torch.int8)
+    steps = None, None, NO_ROTATION, 0
+
+    def encode(values: Tensor) -> Tensor:
+        codes: Tensor
+        codes, _ = ops.quantize_with_levels(values.view(-1, k), *steps, boundaries, levels, epsilon)
+        return codes.view(torch.uint8).flatten()
+
+    return encode
+
+
 def _quantize_orbit(dense: Tensor, bits: int, seed: int) -> Weight:
     n, k = dense.shape
     rotation = OrbitRotation.from_seed(k, seed, device=dense.device)
-    centroids, encode = lloyd_max(k, bits)[0].to(dense.device), make_encoder(k, bits, dense.device)
+    centroids = lloyd_max(k, bits)[0].to(dense.device)
+    native = dense.is_cpu and bits > 1
+    encode = _native_encoder(k, bits) if native else make_encoder(k, bits, dense.device)
     stream = dense.new_empty(ceil_div(n * k * bits, 8), dtype=torch.uint8)
     norms = dense.new_empty(n, dtype=torch.bfloat16)
     # Both of these round exactly as OrbitQuant's rotation does.

@@ -22,6 +22,7 @@ class Product {
         panel_words_(Layout::spaced(round_up(w_.k, kBlock) / kPack, kLanes)) {}
 
   int64_t panel_words() const { return panel_words_; }
+  static constexpr int64_t chunk_words() { return Layout::kChunkWords * kLanes; }
 
   bool pack(int64_t first, float* panel) const {
     constexpr int64_t kPiece = 256;

@@ -26,8 +26,7 @@ BITROOF_INLINE void transpose_square(const float* in, int64_t in_pitch, float* o
   for (int i = 0; i < kLanes; ++i) store_f32(out + i * out_pitch, square[i]);
 }
 
-// The next strip's codes, fetched a little at a time so that memory is busy while this one is
-// multiplied.
+// What is needed next, fetched a little at a time so that memory is busy during the multiplying.
 struct Lookahead {
   static constexpr int kWords = 4;  // multiplied between two fetches
 
@@ -106,36 +105,46 @@ void apply_row_affines(const Weight& w, float step, const Tile& tile, const Appl
   }
 }
 
+// With all of x in one tile, the next strip's codes are fetched meanwhile. Otherwise they are
+// scattered, and the decoder fetches them; the next tile of x, which comes from L3, is fetched
+// here.
 template <class Product>
 void accumulate(const Weight& w, const Product& product, int64_t tile_k, const Tile& tile) {
   constexpr int64_t kChunk = Layout::kChunkWords * Product::kPack;
   constexpr int64_t kHalfStrip = kStripRows / 2;
+  constexpr int64_t kSteps = Layout::kChunkWords / Lookahead::kWords;
   const int64_t panels = ceil_div<int64_t>(tile.rows, kLanes);
-  // With x in several tiles the next strip's codes are scattered, and the decoder fetches them.
-  const bool in_order = tile_k >= w.k;
+  const bool one_tile = tile_k >= w.k;
   const int64_t strip_bytes = kStripRows * w.row_stride_bits / 8;
-  const int64_t word_bits = kStripRows * Product::kPack * w.bits;
-  typename Product::Strip strip(product, in_order ? 0 : strip_bytes);
+  const int64_t code_step = ceil_div(kStripRows * kChunk * w.bits / 8, kSteps * panels);
+  const int64_t chunk_bytes = product.chunk_words() * int64_t{sizeof(float)};
+  const int64_t x_step = std::min<int64_t>(
+      64, ceil_div(chunk_bytes, kSteps * ceil_div<int64_t>(tile.cols, kStripRows)));
+  typename Product::Strip strip(product, one_tile ? 0 : strip_bytes);
   std::fill_n(tile.sums, panels * tile.sums_pitch, 0.0F);
 
   for (int64_t first_k = 0; first_k < w.k; first_k += tile_k) {
     const int64_t k_end = std::min(w.k, first_k + tile_k);
     for (int64_t n = 0; n < tile.cols; n += kStripRows) {
       Lookahead ahead{offset_address(w.codes, (tile.n + n) * w.row_stride_bits / 8 + strip_bytes),
-                      in_order ? ceil_div(word_bits * Lookahead::kWords / 8, panels) : 0};
+                      one_tile ? code_step : x_step};
       for (int64_t k = first_k; k < k_end; k += kChunk) {
         const Patch patch{tile.n + n, std::min<int64_t>(kStripRows, tile.cols - n), k,
                           std::min(kChunk, k_end - k)};
         strip.decode(patch, k_end);
-        for (int64_t p = 0; p < panels; p += 2) {
-          const float* x = tile.panels + p * tile.panel_words;
-          float* sums = tile.sums + p * tile.sums_pitch + n * kLanes;
-          if (p + 1 == panels) {
-            strip.template multiply<1>({0, x, sums, tile.sums_pitch}, ahead);
-            break;
-          }
-          for (int64_t row = 0; row < patch.rows; row += kHalfStrip) {
-            strip.template multiply<2>({row, x, sums + row * kLanes, tile.sums_pitch}, ahead);
+        const int64_t later_k = (k_end < w.k ? k_end : 0) + k - first_k;
+        const int64_t later_x = later_k / kChunk * chunk_bytes + n / kStripRows * kSteps * x_step;
+        // Panels go in pairs, each pair against both halves of the strip.
+        for (int64_t p = 0; p < panels; ++p) {
+          const int64_t pair = p - p % 2;
+          const int64_t row = p % 2 * kHalfStrip;
+          const Part part{row, tile.panels + pair * tile.panel_words,
+                          tile.sums + pair * tile.sums_pitch + (n + row) * kLanes, tile.sums_pitch};
+          if (!one_tile) ahead.next = offset_address(tile.panels + p * tile.panel_words, later_x);
+          if (pair + 1 == panels) {
+            strip.template multiply<1>(part, ahead);
+          } else if (row < patch.rows) {
+            strip.template multiply<2>(part, ahead);
           }
         }
       }
@@ -158,7 +167,7 @@ inline BITROOF_NOINLINE void store_tile(const Problem& problem, const Tile& tile
 }
 
 // A Product has
-//   kPack, the values in a word, and panel_words();
+//   kPack, the values in a word, and the panel_words() and chunk_words() of a panel;
 //   pack(first, panel), which makes a panel of x's rows from `first` on, or refuses them;
 //   a Strip, with decode(patch, k_end) and then multiply<kPanels>(part, lookahead);
 //   finish(tile), which turns the sums into floats that lack only x's scale and the bias.

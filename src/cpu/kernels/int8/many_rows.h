@@ -56,6 +56,9 @@ class Product {
         })) {}
 
   int64_t panel_words() const { return layout_.panel_words; }
+  int64_t chunk_words() const {
+    return Layout::kChunkWords / layout_.run_words * (kHeader + layout_.run_words * kLanes);
+  }
 
   bool pack(int64_t first, float* panel) const {
     constexpr int64_t kWords = Layout::kChunkWords;
