@@ -15,13 +15,16 @@ struct Shape {
 
 // x is quantized if x_scale is present.
 struct Operands {
+  Operands(Array input, Array output, Array added = {})
+      : x(std::move(input)), y(std::move(output)), bias(std::move(added)) {}
+
   bitroof_linear_args describe() const {
     bitroof_linear_args args = linear_args(x, y, bias);
     args.x_scale = x_scale.vector();
     return args;
   }
 
-  Array x, y, bias = {}, x_scale = {};
+  Array x, y, bias, x_scale;
 };
 
 class EachKernel : public testing::TestWithParam<std::string> {

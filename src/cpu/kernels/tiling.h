@@ -173,8 +173,8 @@ inline BITROOF_NOINLINE void store_tile(const Problem& problem, const Tile& tile
 //   finish(tile), which turns the sums into floats that lack only x's scale and the bias.
 // Returns false if pack did.
 template <class Product>
-bool run(const Problem& problem, const Product& product, const Schedule& schedule,
-         const Context& context) {
+BITROOF_NOINLINE bool run(const Problem& problem, const Product& product, const Schedule& schedule,
+                          const Context& context) {
   const Weight& w = problem.w;
   const int64_t slab_rows = schedule.tile_m;
   const int64_t tile_m = Layout::tile_m(slab_rows, kLanes);

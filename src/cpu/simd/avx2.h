@@ -124,7 +124,12 @@ BITROOF_INLINE Floats permute(Floats table, Ints index) {
   return {_mm256_permutevar8x32_ps(table.raw, index.raw)};
 }
 BITROOF_INLINE Floats gather(const float* table, Ints index) {
-  return {_mm256_i32gather_ps(table, index.raw, sizeof(float))};
+  // The instruction is slower than these loads on Zen 3, and qemu 7.2 gets it wrong.
+  alignas(32) std::array<int32_t, kLanes> at;
+  _mm256_store_si256(reinterpret_cast<__m256i*>(at.data()), index.raw);
+  BITROOF_SPILL(at);
+  return {_mm256_setr_ps(table[at[0]], table[at[1]], table[at[2]], table[at[3]], table[at[4]],
+                         table[at[5]], table[at[6]], table[at[7]])};
 }
 
 BITROOF_INLINE void store_low_bytes(uint8_t* out, const Block& block) {

@@ -46,14 +46,12 @@ class Product {
  public:
   static constexpr int kPack = 4 / Dot::kParts;
 
-  Product(const Problem& problem, LevelCodec kind)
+  Product(const Problem& problem, LevelCodec kind, Variant variant)
       : w_(problem.w),
         x_(problem.x),
         table_(problem, kLeastWeightByte),
         layout_(problem.w, kind, kLanes, WideDot::kParts),
-        variant_(with_operands(problem.w, kind, []<class Codec, class SameDot>() {
-          return Variant{stage_inputs<Codec::kVectors, SameDot>, decode_patch<Codec, SameDot>};
-        })) {}
+        variant_(variant) {}
 
   int64_t panel_words() const { return layout_.panel_words; }
   int64_t chunk_words() const {
@@ -192,11 +190,10 @@ class Product {
 inline Status run(const Problem& problem, const Schedule& schedule, const Device& /*device*/,
                   const Context& context) {
   const auto kind = static_cast<LevelCodec>(schedule.variant);
-  if (has_narrow_levels(problem.w)) {
-    tiling::run(problem, Product<NarrowDot>(problem, kind), schedule, context);
-  } else {
-    tiling::run(problem, Product<WideDot>(problem, kind), schedule, context);
-  }
+  with_operands(problem.w, kind, [&]<class Codec, class Dot>() {
+    const Variant variant{stage_inputs<Codec::kVectors, Dot>, decode_patch<Codec, Dot>};
+    tiling::run(problem, Product<Dot>(problem, kind, variant), schedule, context);
+  });
   return BITROOF_OK;
 }
 
