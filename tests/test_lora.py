@@ -8,14 +8,26 @@ from torch.profiler import ProfilerActivity, profile
 
 import bitroof
 from backends import embed, take_guarded
-from problems import VIEWS
-from reference import BF16, CONVROT, EPS32, F16, F32, FLOATS, W4A4, W8A8, Case, assert_within
+from problems import VIEWS, size
+from reference import (
+    BF16,
+    CONVROT,
+    EPS32,
+    F16,
+    F32,
+    FLOATS,
+    INT4,
+    QUANTIZED_FORMATS,
+    W4A4,
+    W8A8,
+    Case,
+    assert_within,
+)
 from row_reference import activate
 from tracing import compile_counting_graphs
 
 
-def draw_adapters(case, strengths, dtype=F32):
-    ranks = (4, 32, 1, 0, 7)
+def draw_adapters(case, strengths, dtype=F32, ranks=(4, 32, 1, 0, 7)):
     return [
         (case.draw(r, case.k, dtype=dtype) / 16, case.draw(case.n, r, dtype=dtype) / 4, strength)
         for r, strength in zip(ranks, strengths, strict=False)
@@ -30,12 +42,14 @@ def update(x, input_act, lora, transform=lambda values: values):
 
 
 def check(case, y, x, lora):
-    """y is the product without adapters, as rounded to y's dtype, plus their terms."""
+    """y is the product without adapters, which may have been rounded to y's dtype, plus theirs."""
     base = bitroof.linear(x, case.w, **case.mode, out_dtype=y.dtype).double()
     eps = max(torch.finfo(tensor.dtype).eps for tensor in (x, y, *lora[0][:2]))
-    size = update(x, case.form.input_act, lora, torch.abs)
+    terms = update(x, case.form.input_act, lora, torch.abs)
     expected = base + update(x, case.form.input_act, lora)
-    assert_within(y, expected, (3 * eps + 16 * EPS32) * size + EPS32 * base.abs())
+    assert_within(
+        y, expected, (3 * eps + 16 * EPS32) * terms + torch.finfo(y.dtype).eps * base.abs()
+    )
     if y.numel() > 100:  # that bound is the worst case, and would hide a wrong strength
         assert (y - expected).norm() <= 4 * eps * expected.norm()
 
@@ -60,6 +74,25 @@ def test_any_number_of_adapters(device, form, input_act, dtype):
             xq = bitroof.quantize_activations(x, case.w, **case.mode)
             check(case, bitroof.linear(xq, case.w, lora=lora), x, lora)
         assert all(map(torch.equal, before, (tensor for adapter in lora for tensor in adapter[:2])))
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+@pytest.mark.parametrize(
+    "form", [*QUANTIZED_FORMATS.values(), INT4], ids=[*QUANTIZED_FORMATS, "int4"]
+)
+def test_every_kernel_adds_the_term_or_leaves_it_to_torch(backend, form, dtype):
+    shapes = [(70, 136, 256), *size(backend, [], [(1100, 1000, 512), (2500, 4104, 384)])]
+    for (m, n, k), ranks in zip(
+        shapes * 2, [(4, 3), (32,) * 4, (16, 8), (64,), (8,), (128, 96)], strict=False
+    ):
+        case = Case(form, n, k, backend.device)
+        x = case.draw(m, k, dtype=dtype)
+        lora = draw_adapters(case, [0.5, -1, 2, 0.25], dtype, ranks)
+        for kernel in backend.accepting(x, case.w, **case.mode):
+            out = embed(x.new_full((m, n), torch.nan))
+            with bitroof.testing.force_kernel(kernel):
+                bitroof.linear(x, case.w, **case.mode, lora=lora, out=out)
+                check(case, take_guarded(out), x, lora)
 
 
 @pytest.mark.parametrize("view", VIEWS)
@@ -98,7 +131,7 @@ def test_all_adapters_share_two_products():
     x, lora = case.draw(20, 256, dtype=F32), draw_adapters(case, [1, 2, 3, 4, 5])
     with profile(activities=[ProfilerActivity.CPU]) as recording:
         bitroof.linear(x, case.w, **case.mode, lora=lora)
-    assert [e.name for e in recording.events() if "mm" in e.name] == ["aten::mm", "aten::addmm_"]
+    assert [e.name for e in recording.events() if "mm" in e.name] == ["aten::addmm_"] * 2
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["x", "quantized x"])

@@ -141,8 +141,8 @@ def _batched_quantizer(
 
 def _register() -> torch.library.Library:
     library = torch.library.Library("bitroof", "FRAGMENT")
-    quantizers = ("quantize_activations", "quantize_with_levels")
-    for name in ("linear", "plain_linear", "linear_out", "input_gradient", *quantizers):
+    products = ("linear", "plain_linear", "linear_out", "linear_out_with_lora", "input_gradient")
+    for name in (*products, "quantize_activations", "quantize_with_levels"):
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     library.impl("differentiable_linear", _RecordedLinear.apply, "Autograd")
     for operator in (ops.linear, ops.plain_linear, ops.input_gradient):

@@ -21,10 +21,16 @@ def _plain_linear(x: Tensor, bias: Tensor | None, *weight: Any) -> Any:
     return ops.linear(x, bias, None, None, *weight)
 
 
+def _linear_out_without_lora(out: Tensor, hidden: Tensor, up: Tensor, *call: Any) -> bool:
+    ops.linear_out(out, *call)
+    return False
+
+
 PORTABLE_OPERATORS: dict[str, Callable[..., Any]] = {
     "linear": portable.linear,
     "plain_linear": _plain_linear,
     "linear_out": portable.linear_out,
+    "linear_out_with_lora": _linear_out_without_lora,
     "plan": portable.plan,
     "dequantize": portable.dequantize,
     "transform": portable.transform,

@@ -79,8 +79,8 @@ def linear(
     if out is not None:
         ops.require_tensor("out", out)
         out_dtype = out_dtype or (out.dtype if isinstance(x, QuantizedActivations) else None)
-        if low_rank.require_gradient(adapters):
-            raise ValueError("out cannot carry a gradient, but an adapter in lora requires one")
+        if needs_gradient(out, None) or low_rank.require_gradient(adapters):
+            raise ValueError("out cannot carry a gradient, but it or an adapter requires one")
     elif isinstance(x, Tensor):
         x = _autocast(x)
     call = _operator_arguments(x, w, bias, activations, input_act, out_dtype, scratch_limit)
@@ -93,12 +93,10 @@ def linear(
     if isinstance(x, QuantizedActivations):
         input_act, x = x.input_act, x.unchanged_source()
     with _without_autocast(w.device.type):
-        y = _multiply(out, *call)
         if may_need_gradient(x, bias) or low_rank.require_gradient(adapters) or _is_traced():
-            y = low_rank.added(y, x, INPUT_ACTS[input_act], adapters)
+            y = low_rank.added(_multiply(out, *call), x, INPUT_ACTS[input_act], adapters)
             return y if out is None else out.copy_(y)
-        low_rank.add_in_place(y, x, INPUT_ACTS[input_act], adapters, scratch_limit)
-        return y
+        return _written(low_rank.multiply(out, call, x, INPUT_ACTS[input_act], adapters))
 
 
 def _is_traced() -> bool:
@@ -124,9 +122,13 @@ def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any
 def _multiply(out: Tensor | None, *call: Any) -> Tensor:
     if out is None:
         return run_linear(*call)
-    if needs_gradient(call[0], call[1]) or needs_gradient(out, None):
-        raise ValueError("out cannot carry a gradient, but x, bias or out requires one")
+    if needs_gradient(call[0], call[1]):
+        raise ValueError("out cannot carry a gradient, but x or bias requires one")
     ops.call(ops.linear_out, out, *call)
+    return _written(out)
+
+
+def _written(out: Tensor) -> Tensor:
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(out)
     return out

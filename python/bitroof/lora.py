@@ -1,12 +1,13 @@
-"""Low-rank adapters, added to a product by torch's own dense ones.
+"""Low-rank adapters: y += (x @ down.T) @ up.T, with any number of them stacked into one.
 
-However many there are, they are stacked into one: x is read once, and y is rewritten once.
+The first product is torch's. So is the second, unless the layer's kernel can take it on.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,18 +20,21 @@ from bitroof.weight import Weight
 
 Adapter = tuple[Tensor, Tensor, float | Tensor]  # down [r, K], up [N, r], strength
 
+_LISTS, _NUMBERS = (tuple, list), (int, float)  # a union is made anew on each call
 _FEWEST_SLAB_ROWS = 16
+# With less than this left beside the whole of `hidden`, the adapters follow the product in slabs.
+_ROOM_FOR_THE_PRODUCT = 16 << 20
 
 
 def check_adapters(lora: object, w: Weight) -> list[Adapter]:
     if lora is None or lora == ():
         return []
-    if not isinstance(lora, tuple | list):
+    if not isinstance(lora, _LISTS):
         raise TypeError(f"lora must be a list of (down, up, strength), got {type(lora).__name__}")
     (n, k), device = w.shape, w.device
     for index, adapter in enumerate(lora):
-        if not isinstance(adapter, tuple | list) or len(adapter) != 3:
-            is_list = isinstance(adapter, tuple | list)
+        if not isinstance(adapter, _LISTS) or len(adapter) != 3:
+            is_list = isinstance(adapter, _LISTS)
             found = f"{len(adapter)} items" if is_list else type(adapter).__name__
             raise TypeError(f"lora[{index}] must be (down, up, strength), got {found}")
         down, up, strength = adapter
@@ -65,7 +69,7 @@ def _check_strength(index: int, strength: object, device: torch.device) -> None:
                 f"lora[{index}]'s strength must be a number, or a 0-D tensor on {device}, "
                 f"got shape {list(strength.shape)} on {strength.device}"
             )
-    elif not isinstance(strength, int | float):
+    elif not isinstance(strength, _NUMBERS):
         raise TypeError(f"lora[{index}]'s strength must be a number, got {strength!r}")
     elif not torch.compiler.is_compiling() and not math.isfinite(strength):
         raise ValueError(f"lora[{index}]'s strength must be finite, got {strength}")
@@ -73,7 +77,8 @@ def _check_strength(index: int, strength: object, device: torch.device) -> None:
 
 def require_gradient(adapters: Sequence[Adapter]) -> bool:
     return torch.is_grad_enabled() and any(
-        isinstance(part, Tensor) and part.requires_grad for adapter in adapters for part in adapter
+        down.requires_grad or up.requires_grad or getattr(strength, "requires_grad", False)
+        for down, up, strength in adapters
     )
 
 
@@ -103,48 +108,93 @@ def _as_matrix(rows: Tensor) -> Tensor:
 
 
 def _scaled_downs(adapters: Sequence[Adapter]) -> tuple[Tensor, float]:
-    """The stacked down matrices, and a factor that is left for the up product to apply."""
+    """The stacked down matrices, and a factor that is left for their product to apply."""
     downs = [down for down, _, _ in adapters]
     strengths = [strength for _, _, strength in adapters if not isinstance(strength, Tensor)]
     if len(strengths) < len(adapters):
         return _stack([down * strength for down, _, strength in adapters], 0), 1
     largest = max(strengths, key=abs)
-    stacked = _stack(downs, 0)
-    if any(strength != largest for strength in strengths):
-        # On a GPU three of these take half the time of one _foreach_mul_, which has few blocks.
-        parts = stacked.split_with_sizes([down.shape[0] for down in downs])
-        for part, strength in zip(parts, strengths, strict=True):
-            if strength != largest:
-                part.mul_(strength / largest)
+    stacked, start = _stack(downs, 0), 0
+    for down, strength in zip(downs, strengths, strict=True):
+        end = start + down.shape[0]
+        if strength != largest:  # on a GPU, three of these take half as long as a _foreach_mul_
+            stacked[start:end].mul_(strength / largest)
+        start = end
     return stacked, largest
 
 
-def add_in_place(
-    y: Tensor, x: Tensor, input_act: int, adapters: Sequence[Adapter], scratch_limit: int | None
-) -> None:
-    """As `added`, for eager calls without gradients, in slabs of rows that fit the limit."""
-    adapters = [adapter for adapter in adapters if isinstance(adapter[2], Tensor) or adapter[2]]
-    if not adapters or y.numel() == 0:
-        return
-    down_dtype, dtype = _dtypes(y, x)
-    down, factor = _scaled_downs(adapters)
-    down, up = down.to(down_dtype), _stack([up for _, up, _ in adapters], 1).to(dtype)
-    (rank, k), n = down.shape, len(up)
-    outputs, inputs = y.view(-1, n), x.reshape(-1, x.shape[-1])
+class _Stacked:
+    """All the adapters as one, for eager calls without gradients. x has been checked."""
 
-    # GELU holds one row of K values, and SwiGLU two: their numbers are 1 and 2.
-    row_bytes = (input_act * k + rank) * down_dtype.itemsize + 4 * rank
-    row_bytes += 4 * x.shape[-1] if down_dtype != x.dtype else 0
-    row_bytes += 12 * n if dtype != y.dtype else 0
-    limit = DEFAULT_SCRATCH_LIMIT if scratch_limit is None else scratch_limit
-    rows = max((limit - down.nbytes - up.nbytes) // max(row_bytes, 1), _FEWEST_SLAB_ROWS)
-    whole = rows >= len(inputs)
-    slabs = (
-        [(outputs, inputs)] if whole else zip(outputs.split(rows), inputs.split(rows), strict=True)
-    )
-    for y_slab, x_slab in slabs:
-        hidden = linear(activate(x_slab.to(down_dtype), input_act), down)
-        if dtype == y.dtype:
-            y_slab.addmm_(hidden.to(dtype), up.T, alpha=factor)
-        else:
-            y_slab.add_(linear(hidden.float(), up), alpha=factor)
+    def __init__(
+        self, adapters: Sequence[Adapter], x: Tensor, input_act: int, y: Tensor, limit: int | None
+    ) -> None:
+        down_dtype, self.dtype = _dtypes(y, x)
+        down, self.factor = _scaled_downs(adapters)
+        self.down = _cast(down, down_dtype)
+        self.up = _cast(_stack([up for _, up, _ in adapters], 1), self.dtype)
+        self.x = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+        self.y = y if y.ndim == 2 else y.view(-1, y.shape[-1])
+        self.input_act = input_act
+        self.rank, k = down.shape
+        self.room = DEFAULT_SCRATCH_LIMIT if limit is None else limit
+        self.room -= self.down.nbytes + self.up.nbytes
+        # GELU holds one row of K values, and SwiGLU two: their numbers are 1 and 2.
+        self.row_bytes = input_act * k * down_dtype.itemsize
+        self.row_bytes += 0 if down_dtype == x.dtype else 4 * x.shape[-1]
+
+    def multiply(self, y: Tensor, call: Sequence[Any]) -> None:
+        """Runs the operator's `call` into y, with the adapters' term."""
+        m = self.x.shape[0]
+        room = self.room - m * self.rank * self.dtype.itemsize
+        if not self.down.dtype == self.dtype == y.dtype or room < _ROOM_FOR_THE_PRODUCT:
+            ops.call(ops.linear_out, y, *call)
+            self._add_in_slabs()
+            return
+        hidden = self.down.new_empty(m, self.rank)
+        for hidden_slab, x_slab in _slabs(room, self.row_bytes, hidden, self.x):
+            self._multiply_down(x_slab, hidden_slab)
+        arguments = y, hidden, self.up, *call[:3], room, *call[4:]
+        if not ops.call(ops.linear_out_with_lora, *arguments):
+            self.y.addmm_(hidden, self.up.T)
+
+    def _multiply_down(self, x: Tensor, hidden: Tensor) -> Tensor:
+        activated = activate(_cast(x, self.down.dtype), self.input_act)
+        return hidden.addmm_(activated, self.down.T, beta=0, alpha=self.factor)
+
+    def _add_in_slabs(self) -> None:
+        is_mixed = self.dtype != self.y.dtype
+        row_bytes = self.row_bytes + 8 * self.rank + (12 * self.y.shape[1] if is_mixed else 0)
+        for y, x in _slabs(self.room, row_bytes, self.y, self.x):
+            hidden = self._multiply_down(x, self.down.new_empty(x.shape[0], self.rank))
+            if is_mixed:
+                y.add_(linear(hidden.float(), self.up))
+            else:
+                y.addmm_(_cast(hidden, self.dtype), self.up.T)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # which is slow to do nothing
+
+
+def _slabs(room: int, row_bytes: int, out: Tensor, x: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    if x.shape[0] * row_bytes <= room:
+        return [(out, x)]
+    rows = max(room // max(row_bytes, 1), _FEWEST_SLAB_ROWS)
+    return zip(out.split(rows), x.split(rows), strict=True)
+
+
+def multiply(
+    out: Tensor | None, call: Sequence[Any], x: Tensor, input_act: int, adapters: Sequence[Adapter]
+) -> Tensor:
+    """The operator's `call`, plus the adapters' terms for the unquantized x, in bounded memory."""
+    ops.call(ops.check_linear, out, *call)
+    if out is None:
+        n = adapters[0][1].shape[0]
+        out = x.new_empty((*x.shape[:-1], n), dtype=call[2])
+    adapters = [adapter for adapter in adapters if isinstance(adapter[2], Tensor) or adapter[2]]
+    if adapters and out.numel() > 0:
+        _Stacked(adapters, x, input_act, out, call[3]).multiply(out, call)
+    else:
+        ops.call(ops.linear_out, out, *call)
+    return out

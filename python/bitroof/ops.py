@@ -27,6 +27,7 @@ linear = torch.ops.bitroof.linear.default
 plain_linear = torch.ops.bitroof.plain_linear.default  # linear without options
 differentiable_linear = torch.ops.bitroof.differentiable_linear.default
 linear_out = torch.ops.bitroof.linear_out.default
+linear_out_with_lora = torch.ops.bitroof.linear_out_with_lora.default
 plan = torch.ops.bitroof.plan.default
 check_linear = torch.ops.bitroof.check_linear.default
 check_weight = torch.ops.bitroof.check_weight.default

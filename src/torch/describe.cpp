@@ -258,8 +258,8 @@ bitroof_vector describe_bias(const Tensor& bias, Device device) {
   return describe_vector("bias", bias, kFloats, device);
 }
 
-bitroof_matrix describe_input(Tensor& x, Device device) {
-  return describe_or_copy("x", x, kFloats, device);
+bitroof_matrix describe_input(Tensor& x, Device device, const char* name) {
+  return describe_or_copy(name, x, kFloats, device);
 }
 
 bitroof_matrix describe_row_codes(Tensor& codes, Device device) {

@@ -28,7 +28,7 @@ bitroof_transform describe_transform(const TransformArguments& transform, Device
 bitroof_vector describe_bias(const Tensor& bias, Device device);
 
 // A float tensor [..., cols] as a matrix. If its rows are unevenly spaced, x becomes a copy.
-bitroof_matrix describe_input(Tensor& x, Device device);
+bitroof_matrix describe_input(Tensor& x, Device device, const char* name = "x");
 
 // The same for quantized rows.
 bitroof_matrix describe_row_codes(Tensor& codes, Device device);

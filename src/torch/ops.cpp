@@ -98,6 +98,21 @@ class Call {
     }
   }
 
+  // False, with nothing changed, if no kernel adds hidden · upᵀ to this call.
+  bool add_lora(Tensor& hidden, Tensor& up) {
+    bitroof_linear_args args = args_;
+    args.lora_hidden = describe_input(hidden, device_, "lora_hidden");
+    args.lora_up = describe_input(up, device_, "lora_up");
+    Context context(device_);
+    bitroof_plan plan{sizeof(plan), nullptr, 0};
+    if (bitroof_plan_linear(context.get(), &weight_, &args, scratch_limit(), &plan) ==
+        BITROOF_UNSUPPORTED) {
+      return false;
+    }
+    args_ = args;
+    return true;
+  }
+
   void validate() const { check(bitroof_validate(&weight_, &args_)); }
 
   [[nodiscard]] bitroof_plan plan() const {
@@ -160,6 +175,18 @@ void linear_out(Stack stack, StableIValue* /*results*/) {
   Call call(take_call(stack));
   call.write_to(out);
   call.run(false);
+}
+
+// Says whether the result includes the adapters' term.
+void linear_out_with_lora(Stack stack, StableIValue* results) {
+  const Tensor out = stack.tensor();
+  Tensor hidden = stack.tensor();
+  Tensor up = stack.tensor();
+  Call call(take_call(stack));
+  call.write_to(out);
+  const bool added = call.add_lora(hidden, up);
+  call.run(false);
+  results[0] = stable::from(added);
 }
 
 void plan(Stack stack, StableIValue* results) {
@@ -295,6 +322,7 @@ void add_kernels(stable::StableLibrary& library) {
   library.impl("linear", boxed<linear>);
   library.impl("plain_linear", boxed<plain_linear>);
   library.impl("linear_out", boxed<linear_out>);
+  library.impl("linear_out_with_lora", boxed<linear_out_with_lora>);
   library.impl("plan", boxed<plan>);
   library.impl("dequantize", boxed<dequantize>);
   library.impl("transform", boxed<transform>);
@@ -319,6 +347,9 @@ STABLE_TORCH_LIBRARY(bitroof, library) {
   library.def(("plain_linear(Tensor x, Tensor? bias, " + weight + ") -> Tensor").c_str());
   library.def(("differentiable_linear(" + call + ") -> Tensor").c_str());
   library.def(("linear_out(Tensor(a!) out, " + call + ") -> ()").c_str());
+  library.def(
+      ("linear_out_with_lora(Tensor(a!) out, Tensor hidden, Tensor up, " + call + ") -> bool")
+          .c_str());
   library.def(("plan(" + call + ") -> (str, int)").c_str());
   library.def(("check_linear(Tensor? out, " + call + ") -> ()").c_str());
   library.def(("check_weight(" + weight + ") -> ()").c_str());
