@@ -6,8 +6,9 @@
 #include "cuda/byte_codes.h"
 #include "cuda/gemv/layout.h"
 #include "cuda/kernels.h"
+#include "cuda/tiled/kernels.h"
 #include "cuda_devices.h"
-#include "reference.h"
+#include "layouts.h"
 
 namespace bitroof::test {
 namespace {
@@ -17,6 +18,7 @@ using cuda::Codes;
 constexpr Kernel kGemv{"gemv", cuda::schedule_gemv, cuda::run_gemv};
 constexpr Kernel kFewRows{"few rows", cuda::schedule_few_rows, cuda::run_few_rows};
 constexpr Kernel kManyRows{"many rows", cuda::schedule_many_rows, cuda::run_many_rows};
+constexpr Kernel kTiled{"tiled", cuda::schedule_tiled, cuda::run_tiled};
 
 struct Format {
   int32_t code_type, bits;
@@ -74,7 +76,8 @@ struct Case {
 
   // Nothing, if the kernel declines.
   std::optional<Schedule> run(const Kernel& kernel, const Device& device, int64_t limit) const {
-    Problem problem{w.describe(), x.matrix(), y.matrix(), bias.vector(), x_scale.vector()};
+    Problem problem{laid_out ? laid_out->described : w.describe(), x.matrix(), y.matrix(),
+                    bias.vector(), x_scale.vector()};
     problem.x.cols = w.k;
     for (Grid* grid : {&problem.w.scale, &problem.w.shift}) {
       if (grid->group_rows == 0 || grid->group_rows > w.n) grid->group_rows = w.n;
@@ -100,7 +103,8 @@ struct Case {
     const double step = x_dtype == BITROOF_I8 ? w.table_step() : 0;
     std::vector<double> inputs;
     for (int64_t i = 0; i < x.matrix().rows * w.k; ++i)
-      inputs.push_back(x.at(i / w.k, i % w.k) * (x_scale.is_present() ? x_scale.at(0, i / w.k) : 1));
+      inputs.push_back(x.at(i / w.k, i % w.k) *
+                       (x_scale.is_present() ? x_scale.at(0, i / w.k) : 1));
     std::vector<Bounded> weights(w.k);
     for (int64_t n = 0; n < w.n; ++n) {
       for (int64_t k = 0; k < w.k; ++k) weights[k] = w.at(n, k, step);
@@ -126,6 +130,7 @@ struct Case {
 
   TestWeight w;
   Array x, y, bias, x_scale;
+  std::shared_ptr<LaidOut> laid_out;
 };
 
 // A weight that takes this line of the instances.
@@ -153,8 +158,8 @@ Device small_gpu(int architecture, int processors = 1) {
 
 Schedule check(const Kernel& kernel, const Device& device, const Case& call,
                int64_t limit = BITROOF_DEFAULT_SCRATCH_LIMIT) {
-  SCOPED_TRACE(testing::Message() << kernel.name << " on sm_" << device.architecture << ", M = "
-                                  << call.x.matrix().rows << ", " << call.w.summary());
+  SCOPED_TRACE(testing::Message() << kernel.name << " on sm_" << device.architecture
+                                  << ", M = " << call.x.matrix().rows << ", " << call.w.summary());
   const auto schedule = call.run(kernel, device, limit);
   EXPECT_TRUE(schedule);
   if (schedule) call.expect_right();
@@ -187,11 +192,14 @@ TEST_P(EachInstance, FewRows) {
 }
 
 TEST_P(EachInstance, ManyRows) {
-  check_on_two_gpus(kManyRows, random.between(1, 32), random.between(129, 140), random.between(513, 700));
-  check_on_two_gpus(kManyRows, random.between(100, 128), 4 * random.between(50, 64), random.between(129, 200));
+  check_on_two_gpus(kManyRows, random.between(1, 32), random.between(129, 140),
+                    random.between(513, 700));
+  check_on_two_gpus(kManyRows, random.between(100, 128), 4 * random.between(50, 64),
+                    random.between(129, 200));
 }
 
-INSTANTIATE_TEST_SUITE_P(Emulated, EachInstance, testing::Range<size_t>(0, cuda::kInstances.size()));
+INSTANTIATE_TEST_SUITE_P(Emulated, EachInstance,
+                         testing::Range<size_t>(0, cuda::kInstances.size()));
 
 constexpr Format kInt4{BITROOF_CODE_UNSIGNED, 4, 128, true};
 constexpr Format kInt8{BITROOF_CODE_SIGNED, 8};
@@ -205,7 +213,8 @@ TEST(Emulated, MultipliesQuantizedInputs) {
         Format{BITROOF_CODE_SIGNED, 1}, Format{BITROOF_CODE_E4M3, 8},
         Format{BITROOF_CODE_E5M2, 8}}) {
     const bool fp8 = format.code_type == BITROOF_CODE_E4M3 || format.code_type == BITROOF_CODE_E5M2;
-    for (const int64_t m : {random.between(1, 16), random.between(33, 64), random.between(100, 128)}) {
+    for (const int64_t m :
+         {random.between(1, 16), random.between(33, 64), random.between(100, 128)}) {
       const Case call(format, fp8 ? BITROOF_E4M3 : BITROOF_I8, m, random.between(200, 256),
                       random.between(257, 400), random);
       check(kManyRows, small_gpu(fp8 || random.one_in(2) ? 89 : 75), call);
@@ -231,10 +240,43 @@ TEST(Emulated, SplitsKThroughScratchOnlyIfThereIsSome) {
   for (const int64_t n : {8, 13}) {
     EXPECT_GT(check(kFewRows, device, Case(kInt4, BITROOF_BF16, 5, n, 30000, random)).split, 1);
     EXPECT_GT(check(kManyRows, device, Case(kInt4, BITROOF_F16, 20, n, 2900, random)).split, 1);
-    EXPECT_GT(check(kManyRows, device, Case(shifted_bytes, BITROOF_I8, 3, n, 9000, random)).split, 1);
+    EXPECT_GT(check(kManyRows, device, Case(shifted_bytes, BITROOF_I8, 3, n, 9000, random)).split,
+              1);
   }
   EXPECT_EQ(check(kFewRows, device, Case(kInt4, BITROOF_BF16, 5, 8, 30000, random), 0).split, 1);
   EXPECT_EQ(check(kManyRows, device, Case(kInt4, BITROOF_F16, 20, 8, 2900, random), 0).split, 1);
+}
+
+// Tiles come with scales and shifts of x's dtype.
+Case tiled_case(int32_t layout, int bits, int32_t dtype, int64_t m, int64_t n, int64_t k,
+                Random& random) {
+  const Format format = bits == 4 ? kInt4 : Format{BITROOF_CODE_E4M3, 8};
+  Case call(format, dtype, m, n, k, random);
+  const auto grid = [&] {
+    return TestGrid{Array::filled(dtype, n, call.w.scale.values.matrix().cols, random), 1,
+                    format.group};
+  };
+  call.w.scale = grid();
+  if (call.w.shift.values.is_present()) call.w.shift = grid();
+  call.w.shift_is_zero_point = false;
+  call.laid_out = std::make_shared<LaidOut>(call.w, layout);
+  return call;
+}
+
+TEST(Emulated, ReadsTilesInPlace) {
+  Random random(7);
+  for (const auto& [layout, bits] :
+       {std::pair{BITROOF_LAYOUT_AWQ, 4}, {BITROOF_LAYOUT_MARLIN, 4}, {BITROOF_LAYOUT_MARLIN, 8}}) {
+    const int64_t unit = layout == BITROOF_LAYOUT_AWQ ? 64 : 16;
+    for (const int64_t m : {3, 13, 29, 100}) {
+      const int architecture = random.pick({75, 80, 86});
+      const int32_t dtype = architecture == 75 ? BITROOF_F16 : BITROOF_BF16;
+      check(kTiled, small_gpu(architecture),
+            tiled_case(layout, bits, dtype, m, 64 * random.between(1, 5), 256 + unit, random));
+    }
+    const Case narrow = tiled_case(layout, bits, BITROOF_F16, 5, 64, 16384, random);
+    EXPECT_GT(check(kTiled, described_gpu(86, 40, 0.9), narrow).split, 1);
+  }
 }
 
 TEST(Emulated, TakesRowsShorterThanAStage) {

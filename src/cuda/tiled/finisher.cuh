@@ -15,22 +15,22 @@ struct Work {
   int first_n;
   int rows_m, rows_n;  // that exist
   int first_step, steps;
-  int rank;  // in the cluster
+  int part;  // of K
 };
 
 template <int kTileM>
 BITROOF_DEVICE Work find_work(const Problem& p, const Layout& layout) {
-  const uint32_t cluster = layout.by_split.divide(blockIdx.x);
-  const auto tile = tile_position<uint32_t>(cluster, layout.m_tiles, layout.n_tiles, 8);
+  const uint32_t index = layout.by_parts.divide(blockIdx.x);
+  const auto tile = tile_position<uint32_t>(index, layout.m_tiles, layout.n_tiles, 8);
   Work work;
-  work.rank = static_cast<int>(blockIdx.x - cluster * layout.split);
+  work.part = static_cast<int>(blockIdx.x - index * layout.parts);
   work.first_m = int64_t{tile.m} * kTileM;
   work.first_n = static_cast<int>(tile.n) * layout.tile_n;
   work.rows_m = static_cast<int>(min(p.x.rows - work.first_m, int64_t{kTileM}));
   work.rows_n = min(static_cast<int>(p.w.n) - work.first_n, layout.tile_n);
-  work.first_step = static_cast<int>(layout.by_split.divide(work.rank * layout.steps));
+  work.first_step = static_cast<int>(layout.by_parts.divide(work.part * layout.steps));
   work.steps =
-      static_cast<int>(layout.by_split.divide((work.rank + 1) * layout.steps)) - work.first_step;
+      static_cast<int>(layout.by_parts.divide((work.part + 1) * layout.steps)) - work.first_step;
   return work;
 }
 
@@ -109,7 +109,7 @@ class Finisher {
   [[nodiscard]] BITROOF_DEVICE uint32_t barrier() const { return inbox() - ptx::kBarrierBytes; }
 
   [[nodiscard]] BITROOF_DEVICE int own_runs() const {
-    return max(0, min(layout_.share, work_.rows_n / 4 - work_.rank * layout_.share));
+    return max(0, min(layout_.share, work_.rows_n / 4 - work_.part * layout_.share));
   }
 
   static BITROOF_DEVICE float4 add_up(uint32_t first, int pitch, int count) {
@@ -134,7 +134,7 @@ class Finisher {
       if (!split) {
         store_run(first_m + m, run, sum);
       } else if constexpr (ptx::kHasClusters) {
-        const int row = work_.rank * work_.rows_m + first_m + m;
+        const int row = work_.part * work_.rows_m + first_m + m;
         ptx::send(inbox() + 16 * ((row - owner) * layout_.share + run), owner, barrier(), sum);
       }
     }
@@ -148,7 +148,7 @@ class Finisher {
       const auto m = static_cast<int>(layout_.by_share.divide(slot));
       const int run = slot - m * layout_.share;
       if (run >= own_runs()) continue;
-      store_run(m, work_.rank * layout_.share + run,
+      store_run(m, work_.part * layout_.share + run,
                 add_up(inbox() + 16 * slot, 16 * slots, layout_.split));
     }
   }
@@ -158,17 +158,22 @@ class Finisher {
     const auto high = ptx::shared_at<float4>(shared_ + layout_.factor_offset + 32 * run + 16);
     const float4 y{sum.x * low.x + low.y, sum.y * low.z + low.w, sum.z * high.x + high.y,
                    sum.w * high.z + high.w};
-    const int64_t row = work_.first_m + m;
+    const int64_t row = work_.first_m + work_.part * layout_.part_rows + m;
     const int n = work_.first_n + 4 * run;
     if (!layout_.stores_runs) return store_apart(p_.y, row, n, y);
-    *reinterpret_cast<uint2*>(static_cast<T*>(p_.y.data) + row * p_.y.row_stride + n) = {
-        Pairs<T>::make(y.x, y.y), Pairs<T>::make(y.z, y.w)};
+    const int64_t offset = row * p_.y.row_stride + n;
+    if (p_.y.dtype == BITROOF_F32) {
+      *reinterpret_cast<float4*>(static_cast<float*>(p_.y.data) + offset) = y;
+      return;
+    }
+    *reinterpret_cast<uint2*>(static_cast<T*>(p_.y.data) + offset) = {Pairs<T>::make(y.x, y.y),
+                                                                      Pairs<T>::make(y.z, y.w)};
   }
 
-  // Out of line, as it is long and seldom needed.
-  static __device__ __noinline__ void store_apart(const Matrix& y, int64_t m, int n, float4 run) {
-    const float values[4] = {run.x, run.y, run.z, run.w};
-    for (int i = 0; i < 4; ++i) store(y, m, n + i, values[i]);
+  // A loop, as it is long and seldom needed.
+  static BITROOF_DEVICE void store_apart(const Matrix& y, int64_t m, int n, float4 run) {
+#pragma unroll 1
+    for (int i = 0; i < 4; ++i, run = {run.y, run.z, run.w, 0}) store(y, m, n + i, run.x);
   }
 
   const Problem& p_;

@@ -40,11 +40,8 @@ class InputCopier {
 };
 
 BITROOF_DEVICE void wait_for_oldest_stage(int stages) {
-  static_assert(kMaxStages == 5);
-  ptx::wait_for_copies<3>();
-  if (stages <= 4) ptx::wait_for_copies<2>();
-  if (stages <= 3) ptx::wait_for_copies<1>();
-  if (stages <= 2) ptx::wait_for_copies<0>();
+  ptx::wait_for_copies<kMaxStages - 2>();
+  if (stages < kMaxStages) ptx::wait_for_copies<0>();
 }
 
 // `x` is this lane's address for ldmatrix, in each eight rows.
@@ -71,8 +68,7 @@ BITROOF_DEVICE void multiply_unit(Sums<kTileM>& sums, const Unit& unit, const Fa
 template <class T, Tiles kTiles, int kTileM>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, resident_blocks(kTileM))
     kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout) {
-  extern __shared__ uint4 shared_memory[];
-  const uint32_t ring = ptx::shared_address(shared_memory);
+  const uint32_t ring = ptx::dynamic_shared();
   const Work work = find_work<kTileM>(p, layout);
   const int warp = warp_index();
   const int own_k = (warp & ((1 << layout.k_warps_log2) - 1)) * kChunk;
@@ -109,9 +105,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, resident_blocks(kTileM))
   fill_stage(ring);
   finisher.request_factors();
   const uint32_t last_stage = ring + (layout.stages - 1) * layout.stage_bytes;
-#pragma unroll 1
-  for (uint32_t stage = ring + layout.stage_bytes; stage < last_stage; stage += layout.stage_bytes)
-    fill_stage(stage);
+  static_assert(kMaxStages == 3);
+  if (layout.stages == kMaxStages) fill_stage(ring + layout.stage_bytes);
   finisher.keep_factors();
 
   Sums<kTileM> sums = {};

@@ -10,7 +10,7 @@ namespace bitroof::cuda::tiled {
 enum class Tiles : uint8_t { kAwq, kMarlinInt4, kMarlinE4m3 };
 
 inline constexpr int kMaxWarps = 8;
-inline constexpr int kMaxStages = 5;
+inline constexpr int kMaxStages = 3;               // a deeper ring only delays its own first stage
 inline constexpr int kWarpRows = kMarlinTileRows;  // of W
 inline constexpr int kChunk = 64;                  // the columns that a warp takes from one stage
 inline constexpr int kPassRows = 16;               // of x, whose sums the warps gather at once
@@ -35,14 +35,17 @@ struct Layout {
   uint32_t m_tiles, n_tiles;
   int tile_n;
   int k_warps_log2;  // warps side by side along K; the others are stacked along N
-  int split;         // blocks of a cluster, along K
-  int share;         // runs of four rows of the tile that each of them finishes
-  int steps;         // stages of K in all; no fewer than the cluster has blocks
-  int stages;        // in the ring
+  // K is cut into parts, with a block for each. Either they are one cluster (split == parts), or
+  // each block is alone and stores its sums part_rows rows of y further down than the last.
+  int parts, split, part_rows;
+  int share;   // runs of four rows of the tile that each block of a cluster finishes
+  int steps;   // stages of K in all; no fewer than the parts
+  int stages;  // in the ring
   int x_offset, x_pitch, stage_bytes;
   int sum_pitch, factor_offset, inbox_offset, shared_bytes;
-  bool stores_runs;  // y has x's dtype, and four neighbours along N can be stored together
-  Divisor by_group, by_split, by_share, by_runs;
+  // y has x's dtype or f32, and four neighbours along N can be stored together.
+  bool stores_runs;
+  Divisor by_group, by_parts, by_share, by_runs;
 };
 
 // Defined for each 16-bit dtype by its own source file, so that they compile side by side.

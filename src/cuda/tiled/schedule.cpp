@@ -1,6 +1,5 @@
 // Schedules and launches the tiled kernel.
-#include "cuda/cost.h"
-#include "cuda/kernels.h"
+#include "cuda/parts.h"
 #include "cuda/tiled/kernels.h"
 #include "cuda/tiled/layout.h"
 
@@ -41,7 +40,9 @@ Layout make_layout(const Shape& shape, const Schedule& schedule) {
   layout.m_tiles = static_cast<uint32_t>(ceil_div(shape.m, schedule.tile_m));
   layout.n_tiles = static_cast<uint32_t>(ceil_div(shape.n, schedule.tile_n));
   layout.k_warps_log2 = std::countr_zero(static_cast<unsigned>(k_warps));
-  layout.split = schedule.split;
+  layout.parts = schedule.split;
+  layout.split = schedule.scratch_bytes > 0 ? 1 : schedule.split;
+  layout.part_rows = schedule.scratch_bytes > 0 ? static_cast<int>(shape.m) : 0;
   layout.share = ceil_div(layout.tile_n / 4, layout.split);
   layout.steps = ceil_div(static_cast<int>(shape.k), k_warps * kChunk);
   layout.stages = schedule.stages;
@@ -51,7 +52,7 @@ Layout make_layout(const Shape& shape, const Schedule& schedule) {
   layout.stage_bytes = layout.x_offset + rows_m * layout.x_pitch;
   layout.sum_pitch = 4 * layout.tile_n + 16;
   layout.factor_offset =
-      std::max(std::min(layout.stages, ceil_div(layout.steps, layout.split)) * layout.stage_bytes,
+      std::max(std::min(layout.stages, ceil_div(layout.steps, layout.parts)) * layout.stage_bytes,
                k_warps * std::min(static_cast<int>(schedule.tile_m), kPassRows) * layout.sum_pitch);
   layout.inbox_offset = layout.factor_offset + 8 * layout.tile_n + 16;
   layout.shared_bytes =
@@ -79,39 +80,50 @@ double cost_us(const Shape& shape, const Device& device, const Schedule& schedul
 
 // Completes a schedule, unless it does not fit.
 std::optional<Schedule> estimate(const Shape& shape, const Device& device, Schedule schedule) {
+  if (device.clusters[0][static_cast<size_t>(schedule.split - 1)] == 0) {
+    schedule.scratch_bytes = part_bytes(shape, schedule.split);
+    if (!shape.has_scratch || schedule.scratch_bytes > kMostPartBytes) return std::nullopt;
+  }
   const Layout layout = make_layout(shape, schedule);
-  const int64_t tiles = ceil_div(shape.m, schedule.tile_m) * layout.n_tiles;
-  schedule.blocks = tiles * schedule.split;
-  if (device.clusters[0][static_cast<size_t>(schedule.split - 1)] == 0 ||
-      layout.shared_bytes > device.block_shared_bytes || schedule.split > layout.steps ||
+  schedule.blocks = ceil_div(shape.m, schedule.tile_m) * layout.n_tiles * layout.parts;
+  if (layout.shared_bytes > device.block_shared_bytes || layout.parts > layout.steps ||
       schedule.blocks >= 1 << 30) {
     return std::nullopt;
   }
   const int most_resident =
       resident_blocks(static_cast<int>(schedule.tile_m)) * kMaxWarps / schedule.warps;
-  const Load load = load_of(device, tiles, schedule.split, layout.shared_bytes, most_resident);
+  const Load load = load_of(device, schedule.blocks / layout.split, layout.split,
+                            layout.shared_bytes, most_resident);
   schedule.resident = load.together;
-  schedule.cost_us = cost_us(shape, device, schedule, layout, load);
+  schedule.cost_us =
+      cost_us(shape, device, schedule, layout, load) + add_parts_us(schedule.scratch_bytes, device);
   return schedule;
+}
+
+void search_tile(const Shape& shape, const Device& device, Schedule schedule,
+                 std::optional<Schedule>& best) {
+  for (schedule.split = 1; schedule.split <= Device::kLargestCluster; ++schedule.split) {
+    // A shorter ring only where the usual one does not fit.
+    std::optional<Schedule> fitting;
+    for (schedule.stages = kMaxStages; !fitting && schedule.stages >= 2; --schedule.stages)
+      fitting = estimate(shape, device, schedule);
+    keep_cheaper(best, fitting);
+  }
 }
 
 std::optional<Schedule> search(const Shape& shape, const Device& device) {
   std::optional<Schedule> best;
-  const auto tallest = static_cast<int64_t>(
-      std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(shape.m, 8, 64))));
-  for (int n_warps = 1; n_warps <= kMaxWarps; ++n_warps) {
-    const auto k_warps =
-        static_cast<int>(std::bit_floor(static_cast<unsigned>(kMaxWarps / n_warps)));
-    for (int split = 1; split <= Device::kLargestCluster; ++split) {
-      for (int stages = kMaxStages - 1; stages >= 2; --stages) {
-        const auto schedule = estimate(shape, device,
-                                       {.variant = shape.line,
-                                        .tile_m = tallest,
-                                        .tile_n = int64_t{n_warps} * kWarpRows,
-                                        .split = split,
-                                        .stages = stages,
-                                        .warps = n_warps * k_warps});
-        if (schedule) keep_cheaper(best, *schedule);
+  for (int tile_m = 8; tile_m <= 64 && (tile_m == 8 || tile_m < 2 * shape.m); tile_m *= 2) {
+    if (tile_m < 32 && 2 * tile_m < shape.m) continue;
+    for (int n_warps = 1; n_warps <= kMaxWarps; ++n_warps) {
+      for (int warps = n_warps; warps <= kMaxWarps; warps *= 2) {
+        if (warps < 4) continue;
+        search_tile(shape, device,
+                    {.variant = shape.line,
+                     .tile_m = tile_m,
+                     .tile_n = n_warps * kWarpRows,
+                     .warps = warps},
+                    best);
       }
     }
   }
@@ -122,30 +134,34 @@ std::optional<Schedule> search(const Shape& shape, const Device& device) {
 }  // namespace tiled
 
 std::optional<Schedule> schedule_tiled(const Problem& p, const Device& device,
-                                       int64_t /*scratch_limit*/) {
+                                       int64_t scratch_limit) {
   if (!has_tensor_cores(device, p.x.dtype)) return std::nullopt;
   const auto tiles = tiled::find_tiles(p.w, p.x);
   if (!tiles) return std::nullopt;
-  return remembered<tiled::search>(shape_of(p, static_cast<int>(*tiles)), device);
+  return remembered_within<tiled::search>(shape_of(p, static_cast<int>(*tiles)), device,
+                                          scratch_limit);
 }
 
 Status run_tiled(const Problem& p, const Schedule& schedule, const Device& device,
                  const Context& context) {
   using namespace tiled;
   Layout layout = make_layout(shape_of(p, schedule.variant), schedule);
-  layout.stores_runs = p.y.dtype == p.x.dtype && has_aligned_rows(p.y, 8);
   layout.by_group = Divisor(p.w.scale.group_cols);
-  layout.by_split = Divisor(layout.split);
+  layout.by_parts = Divisor(layout.parts);
   layout.by_share = Divisor(layout.share);
   layout.by_runs = Divisor(layout.tile_n / 4);
   const auto tiles = static_cast<Tiles>(schedule.variant);
   const auto tile_m = static_cast<int>(schedule.tile_m);
   Entry& entry = p.x.dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(tiles, tile_m)
                                            : find_entry<BITROOF_F16>(tiles, tile_m);
-  const int64_t blocks = int64_t{layout.m_tiles} * layout.n_tiles * schedule.split;
-  return launch(
-      entry, {blocks, 32 * schedule.warps, layout.shared_bytes, schedule.split, schedule.resident},
-      device, context, p, layout);
+  const LaunchShape grid{int64_t{layout.m_tiles} * layout.n_tiles * layout.parts,
+                         32 * schedule.warps, layout.shared_bytes, layout.split, schedule.resident};
+  return run_in_parts(p, layout.parts / layout.split, device, context, [&](const Problem& part) {
+    const Matrix& y = part.y;
+    layout.stores_runs = (y.dtype == p.x.dtype || y.dtype == BITROOF_F32) &&
+                         has_aligned_rows(y, 4 * dtype_bytes(y.dtype));
+    return launch(entry, grid, device, context, part, layout);
+  });
 }
 
 }  // namespace bitroof::cuda
