@@ -129,6 +129,25 @@ TEST(CudaPlanner, AlignsAwkwardRowsOnlyWhereScratchAllows) {
   EXPECT_EQ(bare.scratch_bytes, 0);
 }
 
+TEST(CudaPlanner, ReadsTilesInPlaceAndCopiesOtherLayoutsInSlabs) {
+  for (const Device& device : all_gpus()) {
+    for (const int64_t m : {1, 16, 64}) {
+      Problem problem = with_dtype(problem_of(m, 28672, 4096), BITROOF_F16);
+      problem.w.scale.values = {nullptr, BITROOF_F16, 28672, 32, 1, 28672};
+      for (const int32_t layout : {BITROOF_LAYOUT_AWQ, BITROOF_LAYOUT_MARLIN}) {
+        problem.w.layout = layout;
+        EXPECT_TRUE(std::string(plan_for(problem, device).kernel->name).starts_with("tiled"))
+            << "sm_" << device.architecture << ", M = " << m;
+      }
+      problem.w.layout = BITROOF_LAYOUT_TRANSPOSED;
+      const Plan plan = plan_for(problem, device, int64_t{16} << 20);
+      EXPECT_TRUE(plan.kernel->reads_rows);
+      EXPECT_GE(plan.weight_rows, 28672 / 8);
+      EXPECT_LE(plan.scratch_bytes, int64_t{16} << 20);
+    }
+  }
+}
+
 TEST(CudaPlanner, PlansAnyShapeWithinTheDevicesMeans) {
   std::mt19937 random(1);
   const auto size = [&](int most_bits) {
