@@ -10,6 +10,7 @@ import copy
 import math
 import platform
 import pydoc_data.topics
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,9 @@ def predictions(model: Any, windows: list[Tensor]) -> Iterator[Tensor]:
 
 
 def tokens_per_second(model: Any, prompt: Tensor) -> float:
-    clock = TokenClock()
+    # One thread's processor time is its wall time, less what other programs took from it.
+    alone = prompt.is_cpu and torch.get_num_threads() == 1
+    clock = TokenClock(time.thread_time if alone else time.perf_counter)
     lengths = {"min_new_tokens": SPEED_TOKENS, "max_new_tokens": SPEED_TOKENS}
     mask = torch.ones_like(prompt)
     model.generate(prompt, attention_mask=mask, do_sample=False, streamer=clock, **lengths)

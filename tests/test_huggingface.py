@@ -142,6 +142,13 @@ def test_bad_settings_are_refused_before_any_download(options, message):
         bitroof.BitroofConfig(**options)
 
 
+@pytest.mark.parametrize(("make", "format"), [(gpt2, "orbit3"), (llama, "fp8"), (flux, "int4")])
+def test_load_reads_what_save_pretrained_wrote_without_a_config(make, format, tmp_path):
+    model = bitroof.quantize_model(make(), format)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(run(bitroof.load(make(), tmp_path)), run(model))
+
+
 def test_a_damaged_layer_is_named(tmp_path):
     quantized_copy(llama(), tmp_path, "int4").save_pretrained(tmp_path)
     tensors, metadata = read(tmp_path / "model.safetensors")

@@ -211,7 +211,7 @@ TEST(Emulated, MultipliesQuantizedInputs) {
         Format{BITROOF_CODE_TABLE, 2}, Format{BITROOF_CODE_TABLE, 3}, Format{BITROOF_CODE_TABLE, 4},
         Format{BITROOF_CODE_UNSIGNED, 4, 0, true}, Format{BITROOF_CODE_TABLE, 5},
         Format{BITROOF_CODE_SIGNED, 1}, Format{BITROOF_CODE_E4M3, 8},
-        Format{BITROOF_CODE_E5M2, 8}}) {
+        Format{BITROOF_CODE_E4M3, 8, 128}, Format{BITROOF_CODE_E5M2, 8}}) {
     const bool fp8 = format.code_type == BITROOF_CODE_E4M3 || format.code_type == BITROOF_CODE_E5M2;
     for (const int64_t m :
          {random.between(1, 16), random.between(33, 64), random.between(100, 128)}) {
