@@ -207,6 +207,10 @@ typedef struct bitroof_linear_args {
   /* Optional; F32 [M]. If given, x and x_scale are the results of bitroof_quantize_activations with
    * this weight's transform: x is I8 or E4M3, and input_act and activations stay zero. */
   bitroof_vector x_scale;
+  /* Optional: y also gets lora_hidden · lora_upᵀ, the second product of low-rank adapters. They are
+   * M × R and N × R, in y's dtype. Only a kernel that can do so at little cost takes this on; else
+   * the call is BITROOF_UNSUPPORTED, and the caller adds the term with a dense product. */
+  bitroof_matrix lora_hidden, lora_up;
 } bitroof_linear_args;
 
 typedef struct bitroof_quantize_args {

@@ -1,5 +1,6 @@
 // The checks of a call's activations, and of what they may be multiplied with.
 #include <cinttypes>
+#include <utility>
 
 #include "api/checks.h"
 
@@ -53,6 +54,22 @@ Status check_quantized_input(const bitroof_linear_args& args) {
   return check_disjoint("the output", args.y, "x_scale", as_column(args.x_scale));
 }
 
+Status check_lora(const bitroof_linear_args& args) {
+  const Matrix& hidden = args.lora_hidden;
+  const Matrix& up = args.lora_up;
+  if (hidden.cols == 0 && up.cols == 0) return BITROOF_OK;
+  REQUIRE(hidden.rows == args.y.rows && up.rows == args.y.cols && hidden.cols == up.cols,
+          "lora_hidden and lora_up must be %" PRId64 " x R and %" PRId64 " x R, got %" PRId64
+          " x %" PRId64 " and %" PRId64 " x %" PRId64,
+          args.y.rows, args.y.cols, hidden.rows, hidden.cols, up.rows, up.cols);
+  for (const auto& [name, matrix] : {std::pair{"lora_hidden", hidden}, std::pair{"lora_up", up}}) {
+    BITROOF_TRY(require_dtype(name, matrix.dtype, args.y.dtype));
+    BITROOF_TRY(check_input(name, matrix));
+    BITROOF_TRY(check_disjoint("the output", args.y, name, matrix));
+  }
+  return BITROOF_OK;
+}
+
 Status check_own_codebook(const bitroof_quantize_args& args) {
   REQUIRE(is_orbit(args.activations), "a codebook needs ORBIT activations, got %d",
           args.activations);
@@ -94,11 +111,14 @@ Status check_linear(const bitroof_weight* weight, const bitroof_linear_args* giv
       check_optional_vector("bias", bias, Types::kFloats, w.n, "one for each output feature"));
   BITROOF_TRY(check_disjoint("the output", args.y, "bias",
                              {bias.data, bias.dtype, 1, w.n, args.y.row_stride, bias.stride}));
+  BITROOF_TRY(check_lora(args));
   if (quantized) w.transform = {};
   problem.x = args.x;
   problem.y = args.y;
   problem.bias = bias;
   problem.x_scale = args.x_scale;
+  problem.lora_hidden = args.lora_hidden;
+  problem.lora_up = args.lora_up;
   problem.input_act = args.input_act;
   problem.activations = args.activations;
   return BITROOF_OK;

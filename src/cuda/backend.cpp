@@ -14,7 +14,7 @@ const Backend& backend() {
       Kernel{"cuda_many_rows", schedule_many_rows, run_many_rows},
 #if defined(BITROOF_WITH_WGMMA)
       Kernel{"cuda_wgmma", schedule_wgmma, run_wgmma},
-      Kernel{"cuda_wgmma_8bit", schedule_wgmma_8bit, run_wgmma},
+      Kernel{"cuda_wgmma_8bit", schedule_wgmma_8bit, run_wgmma, true, true},
 #endif
       Kernel{"cuda_widened", schedule_widened, run_widened},
       Kernel{"cuda_general", schedule_general, run_general},

@@ -28,6 +28,7 @@ struct Shape {
   bool has_scratch = false;
   bool quantized = false;
   bool has_row_sums = false;
+  bool has_lora = false;
   bool in_tiles = false;  // of AWQ or Marlin
 
   [[nodiscard]] const Instance& instance() const { return kInstances[static_cast<size_t>(line)]; }

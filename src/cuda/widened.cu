@@ -81,7 +81,9 @@ std::optional<Schedule> schedule_widened(const Problem& p, const Device& device,
   constexpr int64_t kTallestSlab = 1 << 16;
   const int64_t row_bytes = x_row_bytes(p.w) + y_row_bytes(p.w);
   const int64_t most = std::min((scratch_limit - kTableBytes) / row_bytes, kTallestSlab);
-  if (!is_quantized(p.x) || most < 1) return std::nullopt;
+  // Sums of integers under one scale must be exact, and these are in f32.
+  const bool is_exact = p.x.dtype == BITROOF_I8 && !is_grouped(p.w);
+  if (!is_quantized(p.x) || is_exact || most < 1) return std::nullopt;
   const int64_t rows = p.x.rows <= most
                            ? p.x.rows
                            : static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(most)));
@@ -89,7 +91,7 @@ std::optional<Schedule> schedule_widened(const Problem& p, const Device& device,
   const double own_us = 4 + 2.0 * static_cast<double>(rows * row_bytes) / device.bytes_per_us;
   std::optional<Schedule> best;
   for (int index = 0; const Kernel& kernel : backend().kernels) {
-    if (const auto inner = kernel.schedule(wide, device, 0)) {
+    if (const auto inner = kernel.reads_rows ? kernel.schedule(wide, device, 0) : std::nullopt) {
       keep_cheaper(best, Schedule{.cost_us = (inner->cost_us + own_us) *
                                              static_cast<double>(ceil_div(p.x.rows, rows)),
                                   .scratch_bytes = kTableBytes + rows * row_bytes,

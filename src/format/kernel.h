@@ -27,7 +27,10 @@ struct Problem {
   Vector x_scale;
   int32_t input_act;
   int32_t activations;
+  Matrix lora_hidden, lora_up;  // as in bitroof_linear_args
 };
+
+inline bool has_lora(const Problem& problem) { return problem.lora_up.cols > 0; }
 
 // All that a choice of kernel may depend on, so that planning can be tested without the hardware.
 struct Device {
@@ -87,6 +90,8 @@ struct Kernel {
   Status (*run)(const Problem&, const Schedule&, const Device&, const Context&);
   // The planner shows a kernel only weights in rows, or only the others.
   bool reads_rows = true;
+  // The planner shows only such a kernel a problem that has_lora.
+  bool adds_lora = false;
 };
 
 // Rows of `w`, from `first_row` on, are to be copied to where `slab`, a weight in aligned rows,

@@ -25,6 +25,7 @@ std::optional<Plan> plan_best_kernel(const Backend& backend, const Device& devic
   for (const Kernel& kernel : backend.kernels) {
     if (only_kernel != nullptr && std::strcmp(only_kernel, kernel.name) != 0) continue;
     if (kernel.reads_rows != is_in_rows(problem.w)) continue;
+    if (has_lora(problem) && !kernel.adds_lora) continue;
     std::optional<Plan> candidate;
     if (!must_stage) candidate = plan_in_place(kernel, device, problem, limit);
     if (must_stage || (!candidate && staging_may_help)) {
@@ -41,6 +42,7 @@ std::optional<Plan> plan_weight_slabs(const Backend& backend, const Device& devi
                                       const Problem& problem, int64_t limit,
                                       const char* only_kernel, const std::optional<Plan>& rival) {
   const Weight& w = problem.w;
+  if (has_lora(problem)) return std::nullopt;
   if (is_in_rows(w) && (!backend.slabs.aligns_rows || has_aligned_rows(w, kRowAlignment)))
     return std::nullopt;
   for (int64_t rows = tallest_slab(w, backend.slabs.cached_bytes); rows > 0;
@@ -68,6 +70,8 @@ Status explain_no_plan(const Problem& problem, int64_t scratch_limit, const char
                 "scratch must hold one transformed row of x, %" PRId64 " bytes, got %" PRId64,
                 one_row, scratch_limit);
   }
+  if (has_lora(problem))
+    return fail(BITROOF_UNSUPPORTED, "no kernel adds lora_hidden and lora_up to this call");
   return fail(BITROOF_UNSUPPORTED, "kernel '%.64s' cannot serve this call on this device",
               only_kernel != nullptr ? only_kernel : "general");
 }

@@ -28,6 +28,7 @@ Problem staged_problem(Problem problem, int64_t first, int64_t rows, char* scrat
   problem.x = {scratch, dtype, rows, problem.w.k, row_bytes / dtype_bytes(dtype), 1};
   if (first > 0) problem.y.data = address_of(problem.y, first, 0);
   problem.y.rows = rows;
+  if (has_lora(problem)) problem.lora_hidden = row_slice(problem.lora_hidden, first, rows);
   return problem;
 }
 

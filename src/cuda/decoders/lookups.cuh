@@ -37,7 +37,7 @@ struct PairLookupDecoder : LookupDecoder {
   }
 
   BITROOF_DEVICE void prepare(const Weight& w, uint32_t table, int threads) {
-    float value = w.code_type == BITROOF_CODE_TABLE ? to_wide_float(w.table.dtype, own_entry)
+    float value = w.code_type == BITROOF_CODE_TABLE ? to_float(w.table.dtype, own_entry)
                                                     : integer_value(w, lane_index() % kValues);
     largest = kValues;
     if (w.code_type == BITROOF_CODE_TABLE) {

@@ -143,10 +143,10 @@ class Encoder<Output::kLevels> {
   BITROOF_DEVICE void prepare(const Preparation& p, const Surrogates& built_in) {
     const Steps& steps = p.steps;
     const bool is_own = steps.levels.data != nullptr;
-    count_ = level_count(steps);
-    if (threadIdx.x == 0) level_scale() = is_own ? 1.0F : built_in.level_scale;
-    for (auto i = static_cast<int>(threadIdx.x); i < count_; i += static_cast<int>(blockDim.x)) {
-      const int below = min(i, count_ - 2);
+    const int count = level_count(steps);
+    if (threadIdx.x == 0) book() = {count, is_own ? 1.0F : built_in.level_scale};
+    for (auto i = static_cast<int>(threadIdx.x); i < count; i += static_cast<int>(blockDim.x)) {
+      const int below = min(i, count - 2);
       boundaries()[i] =
           is_own ? static_cast<const float*>(steps.boundaries.data)[below * steps.boundaries.stride]
                  : built_in.boundaries[below];
@@ -157,7 +157,7 @@ class Encoder<Output::kLevels> {
 
   BITROOF_DEVICE void start_row(const Preparation& p, int64_t row, float size, float normalizer) {
     const float norm = size * rsqrtf(fmaxf(size, 1e-37F)) * normalizer;
-    store_scale(p, row, if_finite(norm, norm * level_scale()));
+    store_scale(p, row, if_finite(norm, norm * book().level_scale));
     factor_ = normalizer * ptx::rough_reciprocal(fmaxf(norm + p.steps.epsilon, kSmallestScale));
   }
 
@@ -172,8 +172,13 @@ class Encoder<Output::kLevels> {
   }
 
  protected:
-  static BITROOF_DEVICE float& level_scale() {
-    __shared__ float value;
+  // In shared memory, as the gathering kernel has no registers to spare.
+  struct Book {
+    int count;
+    float level_scale;
+  };
+  static BITROOF_DEVICE Book& book() {
+    __shared__ Book value;
     return value;
   }
   static BITROOF_DEVICE float* boundaries() {
@@ -186,16 +191,15 @@ class Encoder<Output::kLevels> {
   }
 
   template <class IsBelow>
-  BITROOF_DEVICE int count_below(IsBelow is_below) const {
+  static BITROOF_DEVICE int count_below(IsBelow is_below) {
     int index = 0;
 #pragma unroll 1
-    for (int step = count_ / 2; step > 0; step /= 2) {
+    for (int step = book().count / 2; step > 0; step /= 2) {
       if (is_below(boundaries()[index + step - 1])) index += step;
     }
     return index;
   }
 
-  int count_;
   float factor_;
 };
 
@@ -208,7 +212,7 @@ class CellEncoder : public Encoder<Output::kLevels> {
     __syncthreads();
     // A margin keeps the outer boundaries off the ends, where values are clamped.
     constexpr float kMargin = 0x1p-10F;
-    const float slope = (1 - 2 * kMargin) / (boundaries()[count_ - 2] - boundaries()[0]);
+    const float slope = (1 - 2 * kMargin) / (boundaries()[book().count - 2] - boundaries()[0]);
     const float origin = kMargin - boundaries()[0] * slope;
     const auto place_of = [&](float boundary) { return fmaf(boundary, slope, origin); };
     bool crowded = !isfinite(slope);
@@ -216,7 +220,9 @@ class CellEncoder : public Encoder<Output::kLevels> {
          cell += static_cast<int>(blockDim.x)) {
       const auto count_before = [&](int end) {
         return count_below([&](float boundary) {
-          return rounded_cell(place_of(boundary)) - bit_cast<int>(kRounder) < end;
+          return rounded_cell(place_of(boundary), static_cast<float>(last_cell())) -
+                     bit_cast<int>(kRounder) <
+                 end;
         });
       };
       const int first = count_before(cell);
@@ -244,11 +250,12 @@ class CellEncoder : public Encoder<Output::kLevels> {
     }
     const float slope = range().x * factor_;
     const float origin = range().y;
+    const auto last = static_cast<float>(last_cell());
     const auto table =
         kept<uint32_t>(ptx::shared_address(cells()) - sizeof(Cell) * bit_cast<uint32_t>(kRounder));
     return pack_codes(values, [&](float value) {
       const float place = __saturatef(fmaf(value, slope, origin));
-      const auto cell = ptx::shared_at<Cell>(table + sizeof(Cell) * rounded_cell(place));
+      const auto cell = ptx::shared_at<Cell>(table + sizeof(Cell) * rounded_cell(place, last));
       return place > cell.boundary ? cell.levels >> 8 : cell.levels;
     });
   }
@@ -270,11 +277,11 @@ class CellEncoder : public Encoder<Output::kLevels> {
   }
 
   // Enough for Lloyd-Max codebooks, and few enough that narrow ones seldom share a bank.
-  [[nodiscard]] BITROOF_DEVICE int last_cell() const {
-    return count_ <= 16 ? 5 * count_ / 4 + 1 : 3 * count_ - 1;
+  static BITROOF_DEVICE int last_cell() {
+    return book().count <= 16 ? 5 * book().count / 4 + 1 : 3 * book().count - 1;
   }
-  [[nodiscard]] BITROOF_DEVICE int rounded_cell(float place) const {
-    return bit_cast<int>(fmaf(place, static_cast<float>(last_cell()), kRounder));
+  static BITROOF_DEVICE int rounded_cell(float place, float last) {
+    return bit_cast<int>(fmaf(place, last, kRounder));
   }
 };
 

@@ -31,9 +31,10 @@ class Gatherer {
 
   [[nodiscard]] BITROOF_DEVICE int stride() const { return stride_; }
 
-  // The whole block calls it.
+  // The whole block calls it, and synchronizes before it gathers.
   BITROOF_DEVICE void prepare(const Transform& t, int k) {
-    if (t.column_scale.data != nullptr) find_signs(t.column_scale, k);
+    const bool only_signs = t.column_scale.data == nullptr || find_signs(t.column_scale, k);
+    if (threadIdx.x == 0) has_only_signs() = only_signs;
     uint32_t sources[kGatherLength];
     if (t.gather.data != nullptr) load_own<uint32_t>(t.gather, k, sources);
     int col = kept(first_);
@@ -52,7 +53,7 @@ class Gatherer {
     if (p.steps.input_act == BITROOF_INPUT_ACT_GELU_TANH) {
       for (float& value : run.at) value = gelu_tanh(value);
     }
-    if (has_only_signs_) {
+    if (has_only_signs()) {
       ptx::pin(signs_);
 #pragma unroll
       for (int i = 0; i < kGatherLength; ++i) ptx::negate_if(run.at[i], signs_, 1U << i);
@@ -86,6 +87,11 @@ class Gatherer {
   }
 
  private:
+  static BITROOF_DEVICE bool& has_only_signs() {
+    __shared__ bool value;
+    return value;
+  }
+
   // All of the loads are in flight together.
   template <class Element>
   BITROOF_DEVICE void load_own(const Vector& vector, int k, uint32_t (&raw)[kGatherLength]) const {
@@ -95,7 +101,8 @@ class Gatherer {
       raw[i] = static_cast<const Element*>(vector.data)[min(col, k - 1)];
   }
 
-  BITROOF_DEVICE void find_signs(const Vector& scale, int k) {
+  // Returns whether every scale of the row is 1 or -1.
+  BITROOF_DEVICE bool find_signs(const Vector& scale, int k) {
     uint32_t raw[kGatherLength];
     if (dtype_bytes(scale.dtype) == 1) {
       load_own<uint8_t>(scale, k, raw);
@@ -112,7 +119,7 @@ class Gatherer {
       others |= raw[i] != signs.x && raw[i] != signs.y;
     }
     ptx::pin(signs_);
-    has_only_signs_ = __syncthreads_or(static_cast<int>(others)) == 0;
+    return __syncthreads_or(static_cast<int>(others)) == 0;
   }
 
   template <int32_t kInputDtype>
@@ -140,7 +147,6 @@ class Gatherer {
   int stride_, first_;
   uint32_t offsets_[kGatherLength / 2];
   uint32_t signs_ = 0;
-  bool has_only_signs_ = true;
 };
 
 // SwiGLU's second half has its own zero before it.

@@ -139,12 +139,14 @@ BITROOF_DEVICE void sum_fp8(const Weight& w, const Block& block,
     for (int first = 0; first < kTileM; first += kRows) {
       float rough[kRows / 2];
       const uint64_t rows = x + first * kBoxBytes / 16;
+      if (layout.pingpong) asm volatile("bar.sync %0, 256;" ::"r"(8 + block.warp / 4) : "memory");
       ptx::wgmma_fence();
       ptx::wgmma_fp8<kE5m2, false>(rough, weights[0], rows);
 #pragma unroll
       for (int unit = 1; unit < kUnits; ++unit)
         ptx::wgmma_fp8<kE5m2, true>(rough, weights[unit], rows + 2 * unit);
       ptx::wgmma_commit();
+      if (layout.pingpong) asm volatile("bar.arrive %0, 256;" ::"r"(9 - block.warp / 4) : "memory");
       if (first == 0 && is_grouped(w)) stage_scales.get(w, block, step, scales);
       ptx::wgmma_wait<0>();
       if (first + kRows == kTileM) {
@@ -207,6 +209,41 @@ class InputFactors {
   uint32_t address_;
 };
 
+// Adds lora_hidden · lora_upᵀ to the scaled sums. lora_up goes from memory straight to registers.
+template <class T, int kTileM>
+BITROOF_DEVICE void add_lora(const Matrix& up, const Block& block, Tile tile, Cursor& cursor,
+                             float (&sums)[kTileM / 2]) {
+  constexpr int kProducts = kBoxBytes / 32;
+  const Layout& layout = block.layout;
+  const uint32_t* pairs[2];
+  for (int i = 0; i < 2; ++i) {
+    const int row = min(tile.n + own_row(i), static_cast<int>(up.rows) - 1);
+    pairs[i] = static_cast<const uint32_t*>(up.data) + row * up.row_stride / 2 + lane_in_quad();
+  }
+  const int pairs_left = static_cast<int>(up.cols) / 2 - lane_in_quad();
+  HeldStage<kTileM> held(block);
+#pragma unroll 1
+  for (int step = 0; step < layout.lora_steps; ++step, cursor.advance(layout)) {
+    uint32_t words[kProducts][4];
+#pragma unroll
+    for (int j = 0; j < 4 * kProducts; ++j) {
+      const int pair = 8 * kProducts * step + j / 2 * 4;
+      ptx::load_global<1, false, true>(&words[j / 4][j % 4], pairs[j % 2] + pair,
+                                       pair < pairs_left);
+    }
+    const uint64_t hidden = ptx::swizzled_operand(block.ring + cursor.slot * layout.stage_bytes);
+    ptx::barrier_wait(cursor.filled(block.barriers), cursor.lap);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kProducts; ++i) ptx::wgmma<T>(sums, words[i], hidden + 2 * i);
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    held.hold(cursor);
+    held.release(layout);
+  }
+  for (float& sum : sums) ptx::pin(sum);
+}
+
 template <ByteCodes kCodes, int kTileM>
 BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
   const Layout& layout = block.layout;
@@ -219,6 +256,8 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
   reader.prepare(p, block.table, block.threads);
   if constexpr (traits_of(kCodes).table_bytes > 0) ptx::sync_first(block.threads);
 
+  if (is_fp8(kCodes) && layout.pingpong && block.warp >= 4)
+    asm volatile("bar.arrive 8, 256;" ::: "memory");
   Cursor cursor;
 #pragma unroll 1
   for (uint32_t index = block.first_tile;; tile = tile_at(index, layout)) {
@@ -255,6 +294,16 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
     input_factors.apply(false, sums, [&](float& sum, float x_scale, int i) {
       sum = sum * scales[i] * x_scale + biases[i];
     });
+    if constexpr (kTileM >= kTallTile) {
+      if (layout.lora_steps > 0) {
+        for (float& sum : sums) ptx::pin(sum);
+        if (p.y.dtype == BITROOF_BF16) {
+          add_lora<Bf16, kTileM>(p.lora_up, block, tile, cursor, sums);
+        } else {
+          add_lora<F16, kTileM>(p.lora_up, block, tile, cursor, sums);
+        }
+      }
+    }
     // The next tile's factors must not arrive before all have read these.
     if (layout.buffered_rows == 0) input_factors.wait();
     index += layout.clusters;

@@ -22,6 +22,9 @@ inline constexpr int kStoredRows = 32;
 inline constexpr std::array kTileHeights{16, 32, 64, 96, 112, 128, 160, 192, 224, 256};
 
 constexpr bool has_tile(Instance instance, int tile_m) {
+  const bool lacks_registers =
+      traits_of(instance.codes).bits == 0 && instance.span == 16 && tile_m == 128;
+  if (lacks_registers) return false;
   return instance.common || (tile_m & (tile_m - 1)) == 0;
 }
 
@@ -88,7 +91,7 @@ BITROOF_HOST_DEVICE constexpr int promoted_rows(int tile_m) {
 }
 
 BITROOF_HOST_DEVICE constexpr Variant variant_of(ByteCodes codes, int tile_m) {
-  const bool decodes_much = codes == ByteCodes::kLevels4 || codes == ByteCodes::kLevelsAnyWidth;
+  const bool decodes_much = traits_of(codes).decode_cost > 1.5;
   const int decoding = decodes_much && tile_m >= 128 ? 32 : 0;
   return {traits_of(codes), tile_m, 1, kPromotionColumns,
           tile_m + (is_fp8(codes) ? promoted_rows(tile_m) : decoding)};
@@ -115,6 +118,8 @@ struct Layout {
   int parts, split, part_rows;
   Divisor by_parts;
   int steps;       // stages of K in all
+  int lora_steps;  // stages that follow them, each with only a box of lora_hidden
+  int pingpong;
   int stages;      // in the ring
   int code_bytes;  // of one row in one stage
   int code_pitch;
@@ -132,7 +137,7 @@ struct Layout {
 };
 
 struct Maps {
-  CUtensorMap x, codes, y;
+  CUtensorMap x, codes, y, lora_hidden;
 };
 
 // Defined for each 16-bit dtype by its own source file, so that they compile side by side.

@@ -130,22 +130,28 @@ BITROOF_DEVICE void load_tiles(const Block& block) {
        index += layout.clusters) {
     const Tile tile = tile_at(index, layout);
     if (index == block.first_tile) ptx::wait_for_previous_kernel();
+    const int lora_steps = kVariant.x_bytes == 1 && kTileM >= kTallTile ? layout.lora_steps : 0;
 #pragma unroll 1
-    for (int step = block.first_step; step < block.end_step; ++step, cursor.advance(layout)) {
+    for (int step = block.first_step; step < block.end_step + lora_steps;
+         ++step, cursor.advance(layout)) {
       const uint32_t stage = block.ring + cursor.slot * layout.stage_bytes;
       const uint32_t filled = cursor.filled(block.barriers);
+      const bool is_lora = lora_steps > 0 && step >= block.end_step;
       // On a new barrier, the lap before the first counts as complete.
       ptx::barrier_wait(cursor.free(block.barriers), cursor.lap ^ 1);
-      ptx::barrier_arrive_expecting(filled, layout.copied_bytes);
-      Source::copy_codes(block, stage + kVariant.x_stage_bytes(), step, tile.n, filled);
+      ptx::barrier_arrive_expecting(
+          filled, is_lora ? (layout.x_box_rows << layout.paired) * kBoxBytes : layout.copied_bytes);
+      if (!is_lora)
+        Source::copy_codes(block, stage + kVariant.x_stage_bytes(), step, tile.n, filled);
+      const CUtensorMap& map = is_lora ? block.maps.lora_hidden : block.maps.x;
 #pragma unroll
       for (int byte = 0; byte < kRowBytes; byte += kBoxBytes) {
         const uint32_t to = stage + kTileM * byte + first_row * kBoxBytes;
-        const int col = step * kRowBytes + byte;
+        const int col = (is_lora ? step - block.end_step : step) * kRowBytes + byte;
         if (paired) {
-          ptx::copy_box_to_pair(to, block.maps.x, col, tile.m + first_row, filled);
+          ptx::copy_box_to_pair(to, map, col, tile.m + first_row, filled);
         } else {
-          ptx::copy_box(to, block.maps.x, col, tile.m, filled, false);
+          ptx::copy_box(to, map, col, tile.m, filled, false);
         }
       }
     }

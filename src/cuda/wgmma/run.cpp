@@ -6,6 +6,7 @@
 
 namespace bitroof::cuda {
 namespace wgmma {
+int g_pingpong = 0;
 namespace {
 
 BoxedMatrix code_boxes(const Weight& w, const Variant& variant, const Layout& layout) {
@@ -29,6 +30,11 @@ Status encode_maps(const Problem& p, const Variant& variant, const Layout& layou
                   layout.x_box_rows, kBoxBytes, kBoxBytes},
                  maps.x));
   BITROOF_TRY(encode_map(code_boxes(w, variant, layout), maps.codes));
+  if (const Matrix& hidden = p.lora_hidden; has_lora(p)) {
+    BITROOF_TRY(encode_map({hidden.data, hidden.rows, 2 * hidden.cols, 2 * hidden.row_stride,
+                            layout.x_box_rows, kBoxBytes, kBoxBytes},
+                           maps.lora_hidden));
+  }
   if (layout.buffered_rows == 0) return BITROOF_OK;
   return encode_map(
       {p.y.data, p.y.rows, 2 * w.n, 2 * p.y.row_stride, kStoredRows, kBoxBytes, kBoxBytes}, maps.y);
@@ -51,6 +57,8 @@ Status run_wgmma(const Problem& p, const Schedule& schedule, const Device& devic
   const Variant variant = variant_of(shape, schedule.tile_m);
   Layout layout = make_layout(shape, schedule);
   layout.factors = factor_layout(p.w);
+  layout.pingpong = g_pingpong && schedule.tile_n == 128;
+  layout.lora_steps = static_cast<int>(ceil_div<int64_t>(2 * p.lora_up.cols, kBoxBytes));
   if (stores_directly(shape, schedule))
     layout.clusters =
         std::min(layout.clusters, static_cast<uint32_t>(schedule.blocks >> layout.paired));

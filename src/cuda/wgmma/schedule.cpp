@@ -116,7 +116,8 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, Sched
       (schedule.tile_m > 128 ||
        (schedule.tile_m > 64 ? 2 * schedule.split : 1) * tiles > 2 * device.processors);
   const int room = device.clusters[0][static_cast<size_t>(cluster_size(schedule) - 1)];
-  if (tiles > kMaxIndex || too_narrow || room == 0) return std::nullopt;
+  if (tiles > kMaxIndex || too_narrow || room == 0 || (shape.has_lora && schedule.split > 1))
+    return std::nullopt;
   schedule.scratch_bytes = row_sum_bytes(shape);
   if (splits_through_scratch(schedule))
     schedule.scratch_bytes += 4 * schedule.split * shape.m * shape.n;
@@ -168,6 +169,7 @@ std::optional<Schedule> search(const Shape& shape, const Device& device) {
     const bool exists =
         shape.quantized ? has_tile(shape.byte_codes(), tile_m) : has_tile(shape.instance(), tile_m);
     if (shape.in_tiles && !tiled::has_wgmma_tile(tile_m)) continue;
+    if (shape.has_lora && tile_m < kTallTile) continue;
     if (!exists || (tile_m < 128 && 8 * tile_m <= shape.m)) continue;
     for (int groups = 1; groups <= variant_of(shape, tile_m).max_groups(); ++groups) {
       search_tile(shape, device,
@@ -176,6 +178,13 @@ std::optional<Schedule> search(const Shape& shape, const Device& device) {
     if (tile_m >= shape.m) break;
   }
   return best;
+}
+
+bool can_read_lora(const Problem& p) {
+  const Matrix& hidden = p.lora_hidden;
+  return p.y.dtype != BITROOF_F32 && hidden.cols % 2 == 0 && has_aligned_rows(p.lora_up, 4) &&
+         has_aligned_rows(hidden, 16) && !has_overlapping_rows(hidden) &&
+         2 * hidden.row_stride <= kMaxMapPitch;
 }
 
 std::optional<Schedule> schedule(const Problem& p, std::optional<Shape> shape, const Device& device,
@@ -209,7 +218,15 @@ std::optional<Schedule> schedule_tiled_wgmma(const Problem& p, const Device& dev
 
 std::optional<Schedule> schedule_wgmma_8bit(const Problem& p, const Device& device,
                                             int64_t scratch_limit) {
-  return wgmma::schedule(p, quantized_shape_of(p), device, scratch_limit);
+  auto shape = quantized_shape_of(p);
+  const auto plain = wgmma::schedule(p, shape, device, scratch_limit);
+  if (!shape || !plain || !has_lora(p)) return plain;
+  if (!wgmma::can_read_lora(p)) return std::nullopt;
+  shape->has_lora = true;
+  const auto fused = wgmma::schedule(p, shape, device, scratch_limit);
+  // Only tall tiles add it. The caller's own product would read and write y once more.
+  const double separate_us = 3 + 4 * static_cast<double>(shape->m * shape->n) / device.bytes_per_us;
+  return fused && fused->cost_us < plain->cost_us + separate_us ? fused : std::nullopt;
 }
 
 }  // namespace bitroof::cuda
