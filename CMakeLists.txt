@@ -25,6 +25,7 @@ if(MSVC)
 elseif(MINGW)
   # GCC cannot align Windows' stack to more than 16 bytes, but spills wider vectors as if it had.
   add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wa,-muse-unaligned-vector-move>")
+  add_compile_options(-Wno-format)  # which checks against an old printf, without %zu
   add_link_options(-static)  # so that no DLL of the compiler's is needed
 endif()
 if(WIN32)

@@ -26,6 +26,7 @@ class Format:
     coarse: tuple | None = None  # in groups
     transform: str | None = None  # or "convrot", "orbit", "gather", "column_scale"
     rows: str = "aligned"  # or "tight", "flat", "offset"
+    table_dtype: torch.dtype = F32
     rotation_block: int = 0  # by default, the largest usual one that divides K
     activations: str = "float"
     input_act: str | None = None
@@ -114,7 +115,7 @@ class Case:
 
         self.stored = scale * values + shift
         self.stored_for_integers = self.stored
-        if table is not None and form.activations != "float":
+        if table is not None and table.is_floating_point() and form.activations != "float":
             self.stored_for_integers = scale * rounded_table(table)[codes.long()] + shift
         self.mode = {"activations": form.activations, "input_act": form.input_act}
         self.columns = 2 * k if form.input_act == "swiglu" else k  # of x
@@ -139,7 +140,9 @@ class Case:
         codes = torch.randint(count, shape, dtype=torch.uint8, **self.random)
         if form.code == "table":
             table = torch.randn(count, **self.random)
-            table = self._place((table * 8).round() / 8 if self.exact else table)
+            table = (table * 8).round() / 8 if self.exact else table
+            table = (table * 40).clamp(-127, 127) if form.table_dtype == torch.int8 else table
+            table = self._place(table.to(form.table_dtype))
             return codes, table.double()[codes.long()], table
         values = codes.double()
         return codes, values - count * (values >= count / 2) * (form.code == "int"), None
@@ -236,11 +239,16 @@ class Case:
         # Tensor cores keep about 13 bits of a sum of FP8 products, until it is promoted.
         short_sums = self.form.activations == "fp8" and x.is_cuda
         factor = 2**-8 if short_sums else (8 + math.sqrt(self.k)) * EPS32 + rows.scale_error
+        # A GPU may widen the codes of both sides, and scale each group's, in float16.
+        widened = x.is_cuda and self.w.tensors.scale.shape[1] > 1
+        factor += 2 * torch.finfo(F16).eps if widened else 0
         doubt = rows.doubt @ magnitude.T + EPS32 * offset.abs()
         bound = factor * (rows.values.abs() @ magnitude.T) + (1 + factor) * doubt
         for kernel, y in results.items():
             assert_within(y, expected, bound, self.label(kernel, x))
-            if short_sums and y.numel() >= 256:  # where that bound would hide a wrong term
+            if (
+                short_sums or widened
+            ) and y.numel() >= 256:  # where that bound would hide a wrong term
                 terms = (rows.values.square() @ magnitude.square().T).sum().sqrt()
                 rounding = (
                     torch.finfo(y.dtype).eps / 2 * (expected.abs() + torch.finfo(y.dtype).tiny)

@@ -59,6 +59,8 @@ class QuantizedRows:
         else:
             scale = divisor = (greatest * factor).clamp(min=1e-30)
         slack = 2 * scale_error * rows.abs() + (16 * EPS32 * greatest if mixed else 0)
+        if activations.startswith("orbit"):  # a GPU places a value within the codebook's range
+            slack += 8 * EPS32 * boundaries[-1] * divisor * (greatest > 0)
         low, high = (
             levels[torch.bucketize(((rows + offset) / divisor).contiguous(), boundaries)]
             for offset in (-slack, slack)

@@ -24,6 +24,7 @@ from reference import (
     MAIN_FORMATS,
     QUANTIZED_FORMATS,
     Case,
+    Format,
     assert_within,
 )
 
@@ -71,6 +72,20 @@ def test_integer_sums_are_exact(backend, k, m, table):
     roundings = k / 64 if backend.kernels == ("portable",) else 2
     for kernel, y in backend.results(x, w, activations="int8", out_dtype=F32).items():
         assert_within(y, expected, roundings * EPS32 * expected.abs(), kernel)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("activations", ["float", "int8"])
+def test_a_table_of_int8(backend, bits, activations):
+    case = Case(
+        Format("table", bits, (1, 0), table_dtype=torch.int8, activations=activations),
+        136,
+        512,
+        backend.device,
+        size=1e-3,
+    )
+    for m, dtype in ((1, BF16), (12, F16), (200, BF16), (5, F32)):
+        case.verify(backend, case.draw(m, 512, dtype=dtype))
 
 
 @pytest.mark.parametrize("m", [2, 200])

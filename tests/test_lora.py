@@ -7,7 +7,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import bitroof
-from backends import embed, take_guarded
+from backends import architecture, embed, take_guarded
+from bitroof import ops
 from problems import VIEWS, size
 from reference import (
     BF16,
@@ -81,9 +82,9 @@ def test_any_number_of_adapters(device, form, input_act, dtype):
     "form", [*QUANTIZED_FORMATS.values(), INT4], ids=[*QUANTIZED_FORMATS, "int4"]
 )
 def test_every_kernel_adds_the_term_or_leaves_it_to_torch(backend, form, dtype):
-    shapes = [(70, 136, 256), *size(backend, [], [(1100, 1000, 512), (2500, 4104, 384)])]
+    shapes = [(70, 136, 256), *size(backend, [], [(2100, 1032, 512), (2500, 4104, 384)])]
     for (m, n, k), ranks in zip(
-        shapes * 2, [(4, 3), (32,) * 4, (16, 8), (64,), (8,), (128, 96)], strict=False
+        shapes * 2, [(4, 3), (32,) * 4, (32, 8), (64,), (5,), (128, 72)], strict=False
     ):
         case = Case(form, n, k, backend.device)
         x = case.draw(m, k, dtype=dtype)
@@ -93,6 +94,33 @@ def test_every_kernel_adds_the_term_or_leaves_it_to_torch(backend, form, dtype):
             with bitroof.testing.force_kernel(kernel):
                 bitroof.linear(x, case.w, **case.mode, lora=lora, out=out)
                 check(case, take_guarded(out), x, lora)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("form", QUANTIZED_FORMATS.values(), ids=QUANTIZED_FORMATS)
+@pytest.mark.parametrize(
+    ("m", "n", "k", "ranks", "dtype"),
+    [
+        (4608, 3072, 3072, (32,) * 4, BF16),
+        (4099, 2056, 1024, (5,), F16),
+        (2700, 3000, 1536, (32, 8), F16),
+        (40003, 1040, 2048, (128, 72), BF16),  # x takes several slabs
+    ],
+    ids=str,
+)
+def test_hoppers_8_bit_kernel_adds_the_term_itself(monkeypatch, form, m, n, k, ranks, dtype):
+    if architecture() != 90:
+        pytest.skip("needs wgmma")
+    fused, operator = [], ops.linear_out_with_lora
+    monkeypatch.setattr(
+        ops, "linear_out_with_lora", lambda *a: fused.append(operator(*a)) or fused[-1]
+    )
+    case = Case(form, n, k, "cuda")
+    x, lora = case.draw(m, k, dtype=dtype), draw_adapters(case, [0.5, -1, 2, 0.25], dtype, ranks)
+    out = embed(x.new_full((m, n), torch.nan))
+    bitroof.linear(x, case.w, **case.mode, lora=lora, out=out)
+    check(case, take_guarded(out), x, lora)
+    assert fused == [True]
 
 
 @pytest.mark.parametrize("view", VIEWS)

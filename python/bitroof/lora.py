@@ -114,13 +114,26 @@ def _scaled_downs(adapters: Sequence[Adapter]) -> tuple[Tensor, float]:
     if len(strengths) < len(adapters):
         return _stack([down * strength for down, _, strength in adapters], 0), 1
     largest = max(strengths, key=abs)
-    stacked, start = _stack(downs, 0), 0
-    for down, strength in zip(downs, strengths, strict=True):
-        end = start + down.shape[0]
-        if strength != largest:  # on a GPU, three of these take half as long as a _foreach_mul_
-            stacked[start:end].mul_(strength / largest)
-        start = end
+    stacked = _stack(downs, 0)
+    if any(strength != largest for strength in strengths):
+        # One kernel. It gives each part a block or two, so whole adapters would take it 9 µs.
+        sizes, ratios = [], []
+        for down, strength in zip(downs, strengths, strict=True):
+            rank = down.shape[0]
+            sizes += [rank // 4] * 3 + [rank - rank // 4 * 3]
+            ratios += [strength / largest] * 4
+        torch._foreach_mul_(stacked.split_with_sizes(sizes), ratios)
     return stacked, largest
+
+
+def _padded(adapters: Sequence[Adapter]) -> Sequence[Adapter]:
+    """Tensor cores need the rows of `hidden` and `up` to start on 16 bytes."""
+    down, up, strength = adapters[0]
+    missing = -sum([down.shape[0] for down, _, _ in adapters]) % 8
+    if missing == 0 or not down.is_cuda:
+        return adapters
+    padding = down.new_zeros(missing, down.shape[1]), up.new_zeros(up.shape[0], missing), strength
+    return [*adapters, padding]
 
 
 class _Stacked:
@@ -194,7 +207,7 @@ def multiply(
         out = x.new_empty((*x.shape[:-1], n), dtype=call[2])
     adapters = [adapter for adapter in adapters if isinstance(adapter[2], Tensor) or adapter[2]]
     if adapters and out.numel() > 0:
-        _Stacked(adapters, x, input_act, out, call[3]).multiply(out, call)
+        _Stacked(_padded(adapters), x, input_act, out, call[3]).multiply(out, call)
     else:
         ops.call(ops.linear_out, out, *call)
     return out

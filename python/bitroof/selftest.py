@@ -119,7 +119,7 @@ class Tester:
             self.tallies[QUANTIZERS].record(call, error / check.quantizer_tolerance(mode))
             rows = quantized.codes.float() * quantized.scale
 
-        allowed = check.tolerance(dtype, check.OWN_ROUNDINGS) + check.sum_error(mode)
+        allowed = check.tolerance(dtype, check.OWN_ROUNDINGS) + check.sum_error(mode, weight)
         for kernel in self.kernels:
             y = x.new_full((m, n), math.nan)
             try:

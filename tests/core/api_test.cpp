@@ -171,6 +171,28 @@ TEST_F(Api, ChecksOperands) {
   expect_refusal("bias must have 6 values, one for each output feature, got 64");
 }
 
+TEST_F(Api, ChecksAdapters) {
+  const Array hidden(BITROOF_F32, 3, 8);
+  const Array up(BITROOF_F32, 6, 8);
+  const auto with_lora = [&]() -> bitroof_linear_args& {
+    args.lora_hidden = hidden.matrix();
+    args.lora_up = up.matrix();
+    return args;
+  };
+  with_lora().lora_up.cols = 7;
+  expect_refusal("lora_hidden and lora_up must be 3 x R and 6 x R, got 3 x 8 and 6 x 7");
+  with_lora().lora_hidden = {};
+  expect_refusal("lora_hidden and lora_up must be 3 x R and 6 x R, got 0 x 0 and 6 x 8");
+  with_lora().lora_up.dtype = BITROOF_F16;
+  expect_refusal("lora_up must be f32, got f16");
+  with_lora().lora_hidden.data = nullptr;
+  expect_refusal("lora_hidden must not be NULL");
+  with_lora().lora_hidden.data = y.matrix().data;
+  expect_refusal("the output must not overlap lora_hidden");
+  with_lora();
+  expect_refusal("no kernel adds lora_hidden and lora_up to this call", BITROOF_UNSUPPORTED);
+}
+
 TEST_F(Api, AcceptsColumnsOfOneBufferThatDoNotOverlap) {
   const Array both(BITROOF_F32, 3, 70);
   args.x = {both.matrix().data, BITROOF_F32, 3, 64, 70, 1};

@@ -150,6 +150,10 @@ class Call {
       linear.input_act = input_act;
       linear.activations = random_.one_in(2) ? mode : 0;
     }
+    if (random_.one_in(16)) {
+      linear.lora_hidden = matrix(linear.y.dtype, m, 8);
+      linear.lora_up = matrix(linear.y.dtype, weight.n, 8);
+    }
     dense = matrix(random_.float_dtype(), weight.n, weight.k);
     transformed = matrix(random_.float_dtype(), m, quantize.x.cols);
     context.scratch_bytes = random_.pick({0, 1000, 1 << 14});
@@ -164,7 +168,8 @@ class Call {
     return {&weight.scale, &weight.shift, &weight.coarse_scale, &weight.coarse_shift};
   }
   std::vector<bitroof_matrix*> matrices() {
-    std::vector all{&linear.x, &linear.y, &quantize.x, &quantize.codes, &dense, &transformed};
+    std::vector all{&linear.x, &linear.y,    &quantize.x,         &quantize.codes,
+                    &dense,    &transformed, &linear.lora_hidden, &linear.lora_up};
     for (bitroof_grid* grid : grids()) all.push_back(&grid->values);
     return all;
   }

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bitroof.activations import ACTIVATIONS
 from bitroof.portable import quantize_rows
+from bitroof.weight import Weight
 
 SLAB_ELEMENTS = 1 << 24
 # The transformed input, the decoded weight and the output may each be rounded once.
@@ -59,9 +60,10 @@ def quantizer_tolerance(activations: str) -> float:
     return 1.01 if activations.startswith("orbit") else 0.01
 
 
-def sum_error(activations: str) -> float:
-    """Tensor cores keep about 13 bits of a sum of FP8 products, until it is promoted."""
-    return 0.005 if activations == "fp8" else 0
+def sum_error(activations: str, weight: Weight) -> float:
+    """A GPU keeps about 13 bits of a sum of FP8 products, and may scale groups of codes in f16."""
+    is_grouped = activations != "float" and weight.tensors.scale.shape[1] > 1
+    return 0.005 if weight.device.type == "cuda" and (activations == "fp8" or is_grouped) else 0
 
 
 def _as_number(worst: Tensor) -> float:

@@ -47,7 +47,7 @@ def whole_call(sample: Sample) -> Layer:
         sample.stored,
         partial(_as_multiplied, sample),
         check.OWN_ROUNDINGS,
-        check.sum_error(mode),
+        check.sum_error(mode, sample.weight),
     )
 
 
