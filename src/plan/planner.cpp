@@ -29,7 +29,7 @@ std::optional<Plan> plan_best_kernel(const Backend& backend, const Device& devic
     std::optional<Plan> candidate;
     if (!must_stage) candidate = plan_in_place(kernel, device, problem, limit);
     if (must_stage || (!candidate && staging_may_help)) {
-      candidate = plan_staged(backend, kernel, device, problem, limit);
+      candidate = plan_staged(backend, kernel, device, problem, limit, best);
     }
     keep_cheaper(best, candidate);
   }

@@ -70,8 +70,10 @@ std::optional<Plan> plan_in_place(const Kernel& kernel, const Device& device,
 // scratch. The search looks a fixed number of slabs past the best, so the plan's own scratch, given
 // as the limit, leads to the same plan.
 std::optional<Plan> plan_staged(const Backend& backend, const Kernel& kernel, const Device& device,
-                                const Problem& problem, int64_t limit) {
-  constexpr double kSlabUs = 1;  // so that, all else being equal, slabs are few
+                                const Problem& problem, int64_t limit,
+                                const std::optional<Plan>& rival) {
+  constexpr double kHopeless = 1.25;  // times the rival's cost, which shorter slabs will not beat
+  constexpr double kSlabUs = 1;       // so that, all else being equal, slabs are few
   constexpr int kLookahead = 3;
   const int64_t all = problem.x.rows;
   std::optional<Plan> best;
@@ -90,6 +92,7 @@ std::optional<Plan> plan_staged(const Backend& backend, const Kernel& kernel, co
         (plan->cost_us + prepare_us + kSlabUs) * static_cast<double>(ceil_div(all, rows));
     since_best = !best || plan->cost_us < best->cost_us ? 0 : since_best + 1;
     keep_cheaper(best, plan);
+    if (rival && best && best->cost_us > kHopeless * rival->cost_us) break;
     if (plan->schedule.scratch_bytes == 0 && (rows == all || since_best >= kLookahead)) break;
   }
   return best;

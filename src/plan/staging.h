@@ -15,7 +15,8 @@ std::optional<Plan> plan_in_place(const Kernel& kernel, const Device& device,
                                   const Problem& problem, int64_t limit);
 
 std::optional<Plan> plan_staged(const Backend& backend, const Kernel& kernel, const Device& device,
-                                const Problem& problem, int64_t limit);
+                                const Problem& problem, int64_t limit,
+                                const std::optional<Plan>& rival);
 
 // `scratch` is aligned, and holds the staged rows and then the kernel's own.
 Status run_kernel(const Backend& backend, const Device& device, const Problem& problem,
