@@ -22,6 +22,8 @@ target_link_libraries(bitroof_torch PRIVATE bitroof "${torch_cpu_library}" ${CMA
 # torch_cpu needs no search path: Python has loaded it before this library.
 set_target_properties(bitroof_torch PROPERTIES INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
 
+add_dependencies(bitroof_torch wangp_int8)  # so that this one target is all that the package needs
+
 install(TARGETS bitroof bitroof_torch
   LIBRARY DESTINATION bitroof/lib
   RUNTIME DESTINATION bitroof/lib
