@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import argparse
 import copy
+import math
 import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from torch import Tensor
 
 import bitroof
 from bitroof.bench.timing import synchronize
+from bitroof.demo import TokenClock, held_bytes
 from bitroof.info import choose_device, device_name
 from bitroof.terminal import make_console, plain_table
 
@@ -29,7 +32,9 @@ TINY = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 512}
 PROMPT = 32
 ROUNDS = 3
 
-_decode: Callable[[], float]  # this process's: runs once, and returns the seconds for each token
+Case = tuple[str, str]  # weights and loop
+Decode = Callable[[], tuple[float, Tensor]]  # gives tokens per second, and the whole sequence
+_decode: Decode  # this process's
 
 
 def build(options: argparse.Namespace, weights: str) -> Any:
@@ -54,27 +59,25 @@ def build(options: argparse.Namespace, weights: str) -> Any:
     return model.eval()
 
 
-def generate_loop(model: Any, prompt: Tensor, tokens: int) -> Callable[[], float]:
+def generate_loop(model: Any, prompt: Tensor, tokens: int) -> Decode:
     """`generate` with a static cache, which on a GPU compiles the model into a CUDA graph."""
 
-    def seconds(count: int) -> float:
-        synchronize(prompt.device)
-        start = time.perf_counter()
-        result = model.generate(
+    def decode() -> tuple[float, Tensor]:
+        clock = TokenClock()
+        sequence = model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
-            max_new_tokens=count + 1,
+            max_new_tokens=tokens,
             do_sample=False,
             cache_implementation="static",
+            streamer=clock,
         )
-        synchronize(prompt.device)
-        assert result.shape[1] == PROMPT + count + 1
-        return time.perf_counter() - start
+        return clock.tokens_per_second() or math.nan, sequence
 
-    return lambda: (seconds(tokens) - seconds(0)) / tokens  # less the prompt and the set-up
+    return decode
 
 
-def plain_loop(model: Any, prompt: Tensor, tokens: int) -> Callable[[], float]:
+def plain_loop(model: Any, prompt: Tensor, tokens: int) -> Decode:
     """The same compiled forward and greedy choice, with no other work between tokens."""
     cache = transformers.StaticCache(model.config, max_cache_len=PROMPT + tokens)
 
@@ -86,16 +89,16 @@ def plain_loop(model: Any, prompt: Tensor, tokens: int) -> Callable[[], float]:
     positions = torch.arange(PROMPT + tokens, device=prompt.device)[None]
 
     @torch.no_grad()
-    def decode() -> float:
+    def decode() -> tuple[float, Tensor]:
         cache.reset()
-        token = step(prompt, positions[:, :PROMPT])
+        sequence = [prompt, step(prompt, positions[:, :PROMPT])]
         each = [position.clone() for position in positions[:, PROMPT:].split(1, 1)]
         synchronize(prompt.device)
         start = time.perf_counter()
         for position in each:
-            token = compiled(token, position).clone()
+            sequence.append(compiled(sequence[-1], position).clone())
         synchronize(prompt.device)
-        return (time.perf_counter() - start) / tokens
+        return tokens / (time.perf_counter() - start), torch.cat(sequence, 1)
 
     return decode
 
@@ -103,19 +106,42 @@ def plain_loop(model: Any, prompt: Tensor, tokens: int) -> Callable[[], float]:
 LOOPS = {"generate": generate_loop, "plain": plain_loop}
 
 
-def prepare(options: argparse.Namespace, weights: str, loop: str) -> int:
-    """Compiles, and returns the model's bytes."""
+def prepare(options: argparse.Namespace, weights: str, loop: str) -> tuple[int, float]:
+    """Compiles. Returns the model's bytes, and the share of tokens that it would choose eagerly."""
     global _decode
     transformers.logging.set_verbosity_error()
     model = build(options, weights)
     prompt = torch.arange(PROMPT, device=options.device)[None]
     _decode = LOOPS[loop](model, prompt, options.tokens)
-    _decode()
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    sequence = _decode()[1]
+    with torch.no_grad():
+        eager = model(sequence[:, :-1], use_cache=False).logits.argmax(-1)
+    return held_bytes(model), float((eager == sequence[:, 1:])[:, PROMPT:].float().mean())
 
 
 def decode_once() -> float:
-    return _decode()
+    return _decode()[0]
+
+
+def report(
+    options: argparse.Namespace, prepared: dict[Case, tuple[int, float]], speed: dict[Case, float]
+) -> None:
+    sizes = {weights: size for (weights, _), (size, _) in prepared.items()}
+
+    def figures(weights: str, loop: str) -> str:
+        return f"{speed[weights, loop]:.1f} ({speed[weights, loop] / speed['bf16', loop]:.2f}x)"
+
+    console = make_console()
+    console.print(f"{device_name(options.device)}; torch {torch.__version__}")
+    console.print(f"transformers {transformers.__version__}, {options.layers} layers")
+    headers = ["weights", "GB", *(f"tokens/s, {loop}" for loop in options.loops)]
+    rows = [
+        [name, f"{sizes[name] / 1e9:.1f}", *(figures(name, loop) for loop in options.loops)]
+        for name in sizes
+    ]
+    console.print(plain_table(headers, rows))
+    shares = ", ".join(f"{share:.0%}" for _, share in prepared.values())
+    console.print(f"Tokens that the uncompiled model chooses too, by row and column: {shares}")
 
 
 def main() -> None:
@@ -132,24 +158,12 @@ def main() -> None:
     names = ["bf16", *options.formats]
     cases = [(weights, loop) for weights in names for loop in options.loops]
     spawn = multiprocessing.get_context("spawn")
-    workers = {case: ProcessPoolExecutor(1, spawn) for case in cases}
-    preparing = {case: workers[case].submit(prepare, options, *case) for case in cases}
-    sizes = {case[0]: future.result() for case, future in preparing.items()}
-    rounds = [{c: workers[c].submit(decode_once).result() for c in cases} for _ in range(ROUNDS)]
-    speed = {case: 1 / statistics.median(times[case] for times in rounds) for case in cases}
-
-    def figures(weights: str, loop: str) -> str:
-        return f"{speed[weights, loop]:.1f} ({speed[weights, loop] / speed['bf16', loop]:.2f}x)"
-
-    console = make_console()
-    console.print(f"{device_name(options.device)}; torch {torch.__version__}")
-    console.print(f"transformers {transformers.__version__}, {options.layers} layers")
-    headers = ["weights", "GB", *(f"tokens/s, {loop}" for loop in options.loops)]
-    rows = [
-        [name, f"{sizes[name] / 1e9:.1f}", *(figures(name, loop) for loop in options.loops)]
-        for name in names
-    ]
-    console.print(plain_table(headers, rows))
+    with ExitStack() as stack:
+        workers = {case: stack.enter_context(ProcessPoolExecutor(1, spawn)) for case in cases}
+        preparing = {case: workers[case].submit(prepare, options, *case) for case in cases}
+        prepared = {case: future.result() for case, future in preparing.items()}
+        turns = [{c: workers[c].submit(decode_once).result() for c in cases} for _ in range(ROUNDS)]
+        report(options, prepared, {c: statistics.median(turn[c] for turn in turns) for c in cases})
 
 
 if __name__ == "__main__":

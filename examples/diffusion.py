@@ -23,7 +23,7 @@ config = BitroofConfig("int8-convrot", activations="int8")
 pipeline = DiffusionPipeline.from_pretrained(
     options.model,
     quantization_config=PipelineQuantizationConfig(quant_mapping={"transformer": config}),
-    torch_dtype=torch.bfloat16,
+    dtype=torch.bfloat16,
 )
 if torch.cuda.is_available():
     pipeline.enable_model_cpu_offload()  # one component on the GPU at a time

@@ -17,6 +17,9 @@ NO_LAYER = (
     "orbit_act",
     "orbit_w4a4",
     "comfy_w4a8_uniform",
+    "quanto_awq",
+    "quanto_marlin",
+    "quanto_unpack",
 )
 VECTORS = sorted(
     path.stem for path in GOLDEN.glob("*.safetensors") if not path.stem.startswith(NO_LAYER)

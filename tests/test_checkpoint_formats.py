@@ -242,7 +242,7 @@ def test_orbit_layers_of_mixed_widths_share_a_rotation(manifest, tmp_path):
     assert all(
         torch.equal(model[n].weight.dequantize(), w.dequantize()) for n, w in weights.items()
     )
-    assert model.w2.gather is model.w3.gather
+    assert torch.equal(model.w2.gather, model.w3.gather)
 
 
 def test_orbit_prefers_a_stored_rotation(tmp_path):

@@ -95,6 +95,21 @@ def test_accelerate_offloads(mode, format, device, tmp_path):
         assert places == {"cpu" if mode == "hook" else "meta"}
 
 
+def places_in_blocks(model):
+    layers = quantized_layers(model).items()
+    return {layer.codes.device.type for name, layer in layers if "blocks" in name}
+
+
+def test_swapping_one_layers_data_leaves_a_shared_rotation_alone():
+    first, second = (bitroof.quantize(torch.randn(8, 64), "orbit4") for _ in range(2))
+    moved, other, x = bitroof.Linear(first), bitroof.Linear(second), torch.randn(3, 64)
+    expected = other(x)
+    for buffer in moved.buffers():
+        buffer.data = torch.zeros_like(buffer)
+    assert torch.equal(other(x), expected)
+    assert torch.equal(bitroof.linear(x, second), expected)
+
+
 @pytest.mark.parametrize("level", ["block_level", "leaf_level"])
 @pytest.mark.parametrize("way", ["plain", "stream", "disk"])
 @pytest.mark.parametrize("format", ["fp8", "orbit4"])
@@ -112,7 +127,7 @@ def test_diffusers_offloads_groups(level, way, format, device, tmp_path):
     )
     for _ in range(3):
         assert torch.equal(run(model, device), expected)
-    assert {layer.weight.device.type for layer in quantized_layers(model).values()} == {"cpu"}
+    assert places_in_blocks(model) == {"cpu"}
 
 
 @pytest.mark.parametrize("mode", ["model", "sequential"])
@@ -131,8 +146,7 @@ def test_a_diffusers_pipeline_offloads(mode, device):
     if (mode, device) != ("sequential", "cpu"):
         assert torch.equal(run(model, device), expected)
     pipeline.maybe_free_model_hooks()
-    places = {layer.weight.device.type for layer in quantized_layers(model).values()}
-    assert places == {"cpu" if mode == "model" else "meta"}
+    assert places_in_blocks(model) == {"cpu" if mode == "model" else "meta"}
 
 
 def with_adapter(model, **options):

@@ -65,10 +65,9 @@ def test_quantizing_saving_and_loading(make, format, count, device, tmp_path):
 
 @pytest.mark.parametrize("make", [llama, flux])
 def test_float32_scales_survive_a_16_bit_model(make, tmp_path):
-    key = "dtype" if make is llama else "torch_dtype"
-    model = quantized_copy(make(), tmp_path, "int8", loading={key: torch.bfloat16})
+    model = quantized_copy(make(), tmp_path, "int8", loading={"dtype": torch.bfloat16})
     model.save_pretrained(tmp_path / "saved")
-    again = type(model).from_pretrained(tmp_path / "saved", **{key: torch.float16})
+    again = type(model).from_pretrained(tmp_path / "saved", dtype=torch.float16)
     assert_same_weights(model, again)
     layers = quantized_layers(again).values()
     assert {(m.scale.dtype, m.weight.dtype) for m in layers} == {(torch.float32, torch.float16)}

@@ -167,8 +167,8 @@ def quantize_layer(
 def replacement(layer: nn.Module, w: Weight, bias: Tensor | None, mode: str) -> Linear:
     new = Linear(w, bias, activations=mode).train(layer.training)
     new.replaces_conv1d = is_conv1d(layer) or getattr(layer, "replaces_conv1d", False)
-    if "codes" in layer._parameters:  # as BitroofConfig holds them
-        new.codes = nn.Parameter(w.tensors.codes, requires_grad=False)
+    if "codes" in layer._parameters:
+        hold_codes_as_parameter(new)
     return new
 
 
@@ -178,9 +178,21 @@ def replace_modules(model: nn.Module, replacements: Mapping[nn.Module, nn.Module
         if module in replacements:
             parent, _, child = name.rpartition(".")
             model.get_submodule(parent).register_module(child, replacements[module])
-    if replacements and any(base.__name__ == "ModelMixin" for base in type(model).__mro__):
-        # diffusers' sequential offloading moves buffers only if the root has a slot like this.
-        model._parameters.setdefault("_bitroof_offloads_buffers", None)
+    if any(base.__name__ == "ModelMixin" for base in type(model).__mro__):
+        # diffusers' sequential and streamed offloading would leave buffers on the GPU.
+        for layer in in_blocks(model).intersection(replacements.values()):
+            if isinstance(layer, Linear):
+                hold_codes_as_parameter(layer)
+
+
+def hold_codes_as_parameter(layer: Linear) -> None:
+    layer.codes = nn.Parameter(layer.weight.tensors.codes, requires_grad=False)
+
+
+def in_blocks(model: nn.Module) -> set[nn.Module]:
+    """What lies inside an nn.ModuleList, which is where models keep their repeated blocks."""
+    repeated = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    return {inner for blocks in repeated for inner in blocks.modules()}
 
 
 def patterns_of(argument: str, patterns: Iterable[str] | str) -> list[str]:

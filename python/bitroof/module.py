@@ -17,7 +17,8 @@ from bitroof.shared_input import QuantizedActivations
 from bitroof.transforms import checked_permutation
 from bitroof.weight import Weight, check_finite
 
-# Other layers may hold these same small tensors.
+# Weights share these small tensors. Each layer copies them, since offloaders swap a buffer's `.data`
+# and safetensors refuses shared memory.
 _SHARED = ("table", "gather", "column_scale")
 
 
@@ -54,6 +55,9 @@ class Linear(nn.Linear):
         for name, tensor in w.tensors._asdict().items():
             if name in self._parameters:
                 self._parameters[name] = nn.Parameter(tensor, requires_grad=False)
+            elif name in _SHARED and tensor is not None:
+                with torch.inference_mode(False):  # a later call may need gradients
+                    self.register_buffer(name, tensor.clone())
             else:
                 self.register_buffer(name, tensor)
 
@@ -132,12 +136,6 @@ class Linear(nn.Linear):
     def set_extra_state(self, state: Tensor) -> None:
         """Nothing to do: _load_from_state_dict has found it equal to this layer's."""
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in _SHARED:  # safetensors refuses tensors that share memory
-            if prefix + name in destination and not keep_vars:
-                destination[prefix + name] = destination[prefix + name].clone()
-
     def _check_state(self, layout: Tensor | None, given: dict[str, Tensor]) -> None:
         """Refuses the weight as a whole, so that a layer is never left with parts of two."""
         if layout is not None and layout.tolist() != self.get_extra_state().tolist():
@@ -178,9 +176,7 @@ class Linear(nn.Linear):
             return
         for name, new in given.items():
             old = held[name]
-            # Copying in place would round these values, fail, or change another layer's.
-            unfit = new.dtype != old.dtype or 0 in old.stride()
-            if unfit or (name in _SHARED and not _same_values(new, old)):
+            if new.dtype != old.dtype or 0 in old.stride():  # copying in place would round or fail
                 with torch.inference_mode(False):  # a later call may need gradients
                     blank = old.new_empty(new.shape, dtype=new.dtype)
                     is_parameter = name in self._parameters
@@ -189,12 +185,6 @@ class Linear(nn.Linear):
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
         self._transform_digest = transform_digest(self.weight.tensors)
-
-
-def _same_values(given: Tensor, held: Tensor) -> bool:
-    if given.is_meta or held.is_meta:
-        return False
-    return torch.equal(as_integers(given).to(held.device), as_integers(held))
 
 
 def _check_bias(bias: Tensor, w: Weight) -> None:

@@ -19,10 +19,11 @@ from bitroof.checkpoints.slots import find_slots
 from bitroof.checkpoints.source import VERSION, VERSION_KEY, Source
 from bitroof.convert import (
     choose_layers,
+    hold_codes_as_parameter,
+    in_blocks,
     inside,
     modes_of,
     quantize_layer,
-    replace_modules,
     replacement,
 )
 from bitroof.huggingface.config import BitroofConfig
@@ -44,6 +45,11 @@ class Conversion:
         self.model, self.config = model, config
         self.pending: dict[str, Weight | None] = {}  # None: a dense weight will arrive
         self.stored: dict[str, Layer] = {}
+        self._aliases: dict[str, list[str]] = {}  # all the names of a shared module
+        names: dict[nn.Module, list[str]] = {}
+        for name, module in model.named_modules(remove_duplicate=False):
+            self._aliases[name] = names.setdefault(module, [])
+            self._aliases[name].append(name)
         modes = modes_of(model, config.activations)
         spared = modulated and isinstance(config.activations, str)
         self._modes = {
@@ -54,12 +60,11 @@ class Conversion:
 
     def choose(self, in_float32: Iterable[str], tied: Iterable[str] = ()) -> None:
         model, dense_names = self.model, {*_ROUTERS, *in_float32}
-        repeated = (module for module in model.modules() if isinstance(module, nn.ModuleList))
-        in_blocks = {inner for blocks in repeated for inner in blocks.modules()}
+        repeated = in_blocks(model)
         included = set().union(*(inside(model, p, "include") for p in self.config.include))
         tied_layers = {name.removesuffix(".weight") for name in tied}
         for name, layer in choose_layers(model, self.config.skip).items():
-            usual = layer in in_blocks and not any(f".{d}." in f".{name}." for d in dense_names)
+            usual = layer in repeated and not any(f".{d}." in f".{name}." for d in dense_names)
             if (usual or layer in included) and name not in tied_layers:
                 self.pending[name] = None
         if not self.pending:
@@ -107,9 +112,9 @@ class Conversion:
         new = replacement(old, w, None, self._modes.get(name, "float"))
         if old.bias is not None:
             new.bias = old.bias  # which may not have been loaded yet
-        # As a parameter, the codes count in device maps and leave the GPU when offloaded.
-        new.codes = nn.Parameter(w.tensors.codes, requires_grad=False)
-        replace_modules(self.model, {old: new})
+        hold_codes_as_parameter(new)  # which device maps count, and offloaders move
+        for alias in self._aliases[name]:
+            self.model.set_submodule(alias, new)
         return new
 
     def check_complete(self) -> None:
