@@ -17,8 +17,8 @@ from bitroof.shared_input import QuantizedActivations
 from bitroof.transforms import checked_permutation
 from bitroof.weight import Weight, check_finite
 
-# Weights share these small tensors. Each layer copies them, since offloaders swap a buffer's `.data`
-# and safetensors refuses shared memory.
+# Weights share these small tensors. Each layer copies them, since offloaders swap a buffer's
+# `.data` and safetensors refuses shared memory.
 _SHARED = ("table", "gather", "column_scale")
 
 

@@ -53,12 +53,12 @@ class _Replace(ConversionOps):
 
     def _replace(self, key: str, tensor: Tensor, missing_keys: set[str]) -> dict[str, Tensor]:
         name = key.rpartition(".")[0]
-        w = self.conversion.weight(name, tensor, tensor.device)
-        layer = self.conversion.install(name, w)
+        layer = self.conversion.install(name, self.conversion.weight(name, tensor, tensor.device))
         missing_keys -= {f"{name}.weight", f"{name}._extra_state"}
+        held = layer.weight.tensors
         # The loader puts the codes back, unless it offloads them to disk.
-        layer.codes = nn.Parameter(w.tensors.codes.to("meta"), requires_grad=False)
-        return {f"{name}.{part}": t for part, t in w.tensors._asdict().items() if t is not None}
+        layer.codes = nn.Parameter(held.codes.to("meta"), requires_grad=False)
+        return {f"{name}.{part}": t for part, t in held._asdict().items() if t is not None}
 
 
 class Quantizer(HfQuantizer):
