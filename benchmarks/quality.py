@@ -1,6 +1,7 @@
 """Perplexity, KL divergence, size and decoding speed of a language model in each format.
 
-The default text is the prose of Python's language reference, as the standard library carries it.
+The row for quanto needs `pip install optimum-quanto`. The default text is the prose of
+Python's language reference, as the standard library carries it.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import copy
 import math
 import platform
 import pydoc_data.topics
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,12 +28,12 @@ from bitroof.info import choose_device, device_name
 from bitroof.terminal import make_console, plain_table
 
 FORMATS = (
-    *("int8", "int8+int8", "int8-convrot", "int8-convrot+int8", "fp8", "fp8+fp8", "fp8-e5m2"),
-    *("int7", "int6", "int5", "int4", "int4:32", "int4:32+int8", "int3:32", "int2:32"),
-    *("orbit8", "orbit6", "orbit5", "orbit4", "orbit4+orbit4", "orbit3", "orbit2"),
+    *("int8", "int8+int8", "int8-convrot", "int8-convrot+int8", "fp8", "fp8+fp8", "fp8-tensor"),
+    *("fp8-e5m2", "int6", "int5", "int4", "int4:32", "quanto-int4:32", "int4:32+int8", "int3:32"),
+    *("int2:32", "orbit6", "orbit4", "orbit4+orbit4", "orbit3"),
 )
 WINDOW = 512
-SPEED_TOKENS = 16
+SPEED_TOKENS = 12
 
 
 def reference_prose() -> str:
@@ -104,8 +106,8 @@ def parse_options() -> argparse.Namespace:
         help="FORMAT[:GROUP][+ACTIVATIONS], or quanto-int4:GROUP with optimum-quanto installed",
     )
     parser.add_argument("--text", type=Path, help="a UTF-8 file to evaluate on")
-    parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens")
-    parser.add_argument("--rounds", type=int, default=5, help="of decoding; the best one counts")
+    parser.add_argument("--windows", type=int, default=4, help=f"of {WINDOW} tokens")
+    parser.add_argument("--rounds", type=int, default=3, help="of decoding; the best one counts")
     parser.add_argument("--dtype", choices=DTYPES, default="f32", help="of what is not quantized")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
@@ -142,6 +144,7 @@ def main() -> None:
             sizes = ["-", "-"]
         else:
             models[name] = model
+        print(f"{name}: KL {kl:.4f}", file=sys.stderr)
         rows[name] = [name, *sizes, f"{math.exp(mean_loss):.3f}", f"{kl:.4f}", f"{top1:.1%}"]
 
     speeds: dict[str, float] = {}
