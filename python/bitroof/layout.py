@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterator
+from operator import index
 from typing import NamedTuple
 
 import torch
@@ -72,9 +73,10 @@ def layout_text(
     order: int = tiles.ROWS,
 ) -> str:
     """The operators' `layout`: one string crosses the dispatcher faster than a dozen ints."""
+    # index() makes a tracer fix the numbers that it holds as symbols.
     text = (
-        f"{n} {k} {bits} {code_type} {group_rows} {group_cols} {shift_is_zero_point} "
-        f"{coarse_rows} {coarse_cols} {rotation} {block}"
+        f"{index(n)} {index(k)} {index(bits)} {code_type} {group_rows} {index(group_cols)} "
+        f"{shift_is_zero_point} {coarse_rows} {coarse_cols} {rotation} {index(block)}"
     )
     return text if order == tiles.ROWS else f"{text} {order}"
 

@@ -85,6 +85,11 @@ def _stream(x: Tensor, name: str, packed: Tensor) -> Tensor:
     return packed if packed.ndim == 1 else packed.view(-1)
 
 
+def _require_shape(n: int, k: int) -> None:
+    ops.require_int("out_features", n, 0)
+    ops.require_int("in_features", k, 1)
+
+
 def _codebook_weight(
     x: Tensor,
     packed: Tensor,
@@ -94,6 +99,8 @@ def _codebook_weight(
     shape: tuple[int, int],
     order: int = tiles.ROWS,
 ) -> Arguments:
+    ops.require_int("bits", bits, 1)
+    _require_shape(*shape)
     codes = _stream(x, "packed_weight_indices", packed)
     scale, group_rows = row_scales("row_norms", _beside(x, "row_norms", norms), shape[0])
     text = layout_text(*shape, bits, TABLE, group_rows, order=order)
@@ -138,6 +145,7 @@ def matmul_packed_adaln_int4_cpu(
     """`x @ (scales * (codes - 8)).T + bias` in bfloat16, on any device."""
     ops.require_tensor("x", x)
     ops.require_int("group_size", group_size, 1)
+    _require_shape(out_features, in_features)
     n, k, groups = out_features, in_features, ceil_div(in_features, group_size)
     padded = groups * group_size
     codes, scale = _stream(x, "packed_weight", packed_weight), _beside(x, "scales", scales)

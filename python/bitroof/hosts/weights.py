@@ -62,7 +62,7 @@ def row_scales(name: str, scale: Tensor, n: int) -> tuple[Tensor, int]:
         raise ValueError(f"{name} must have 1 or N = {n} values, got shape {list(scale.shape)}")
     if scale.requires_grad:
         scale = scale.detach()
-    return scale if scale.shape == (count, 1) else scale.reshape(count, 1), int(count != 1)
+    return scale if scale.shape == (count, 1) else scale.reshape(count, 1), 0 if count == 1 else 1
 
 
 def byte_weight(

@@ -7,8 +7,8 @@
 
 namespace bitroof::cuda::tiled {
 
-// Below these the mma.sync kernel is faster.
-constexpr bool has_wgmma_tile(int tile_m) { return tile_m == 32 || tile_m % 64 == 0; }
+// Fewer than rows have, to spare build time.
+constexpr bool has_wgmma_tile(int tile_m) { return tile_m <= 32 || tile_m % 64 == 0; }
 
 // The two lines of kInstances that are compiled for tiles.
 inline constexpr Instance kNibbles{Codes::kInt4, 128};

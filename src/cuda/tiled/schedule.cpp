@@ -62,20 +62,21 @@ Layout make_layout(const Shape& shape, const Schedule& schedule) {
 
 double cost_us(const Shape& shape, const Device& device, const Schedule& schedule,
                const Layout& layout, Load load) {
-  const auto tile_m = static_cast<double>(schedule.tile_m);
   const auto rows_m = static_cast<double>(std::min(shape.m, schedule.tile_m));
-  const double chunk_cycles = 13 * tile_m + 250;
+  const double warps = schedule.warps * load.together;
+  // A warp's decoding hardly overlaps its products, of which a chunk has two for each row of x.
+  const double chunk_cycles = static_cast<double>(schedule.tile_m) * (2 * device.mma_cycles + 7) +
+                              (shape.bits == 4 ? 213 : 0);
   const double step_cycles =
-      std::max(ceil_div(schedule.warps * load.together, 4) * chunk_cycles, 700.0);
+      std::ceil(warps / 4) * chunk_cycles + (schedule.stages < kMaxStages ? 970 : 810);
   const double waves = static_cast<double>(load.in_all) / load.together;
-  const double issue_us =
-      waves * ceil_div(layout.steps, schedule.split) * step_cycles / device.cycles_per_us;
-  const double l2_us = static_cast<double>(load.in_all) * ceil_div(layout.steps, schedule.split) *
-                       layout.stage_bytes / (22 * device.cycles_per_us);
-  return 2 +
-         waves * (0.5 + 0.03 * rows_m +
-                  (schedule.split > 1 ? 0.3 + 1e-4 * rows_m * layout.tile_n : 0)) +
-         (schedule.stages < 3 ? 1.3 : 1) * soft_max({memory_us(shape, device), issue_us, l2_us});
+  const double steps = waves * ceil_div(layout.steps, layout.parts);
+  const double issue_us = steps * step_cycles / device.cycles_per_us;
+  const double l2_us = steps * load.together * layout.stage_bytes / (26 * device.cycles_per_us);
+  const double exchanged = layout.split > 1 ? layout.tile_n * load.together : 0;
+  const double finish_us = waves * rows_m * (0.0035 * warps + 7.7e-5 * exchanged);
+  return 2 + 0.6 * std::ceil(waves) + finish_us +
+         soft_max({1.07 * memory_us(shape, device), issue_us, l2_us});
 }
 
 // Completes a schedule, unless it does not fit.
