@@ -116,6 +116,24 @@ def adapter_pairs(n: int, k: int) -> dict[str, tuple[Call, Call]]:
     def ours(w: bitroof.Weight, **options: Any) -> Call:
         return lambda x: bitroof.linear(x, w, **options)
 
+    orbit, levels = (
+        bitroof.OrbitRotation.from_seed(k, device=DEVICE),
+        random_bytes(16, dtype=torch.int8),
+    )
+    boundaries = torch.linspace(-2, 2, 15, device=DEVICE) / k**0.5
+
+    def packed_w4a4(x: Tensor) -> Tensor:
+        assert orbit.gather is not None
+        assert orbit.column_scale is not None
+        steps = orbit.gather, orbit.column_scale, boundaries
+        indices, x_norms = orbitquant.quantize_activations_packed_w4(
+            x, *steps, inv_sqrt_block=k**-0.5
+        )
+        operands = indices, stream, x_norms, norms, levels, levels
+        return orbitquant.matmul_packed_w4a4_int8(
+            *operands, activation_scale=1e-3, weight_scale=1e-3, **sizes
+        )
+
     rotated = Weight.int8(codes, scale, transform=rotation)
     return {
         "wangp.linear": (lambda x: wangp.linear(x, codes, scale, None, 256), ours(rotated)),
@@ -136,6 +154,13 @@ def adapter_pairs(n: int, k: int) -> dict[str, tuple[Call, Call]]:
                 x, stream, groups, **sizes, group_size=64
             ),
             ours(Weight.affine(scale=groups, zero_point=8, group_size=64, **packed)),
+        ),
+        "orbitquant's packed W4A4, both calls": (
+            packed_w4a4,
+            ours(
+                Weight.codebook(scale=norms, centroids=levels, transform=orbit, **packed),
+                activations="orbit4",
+            ),
         ),
         "comfy.int8_linear": (
             lambda x: comfy.int8_linear(x, codes, scale, convrot=True),

@@ -47,7 +47,7 @@ Status copy_slab(const SlabCopy& copy, const Device& device, const Context& cont
 }
 
 double copy_slab_cost_us(const Weight& slab, const Device& /*device*/) {
-  constexpr double kBytesPerUs = 2000;
+  constexpr double kBytesPerUs = 1500;
   return static_cast<double>(slab.code_bytes) / kBytesPerUs;
 }
 
