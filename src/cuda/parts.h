@@ -14,7 +14,7 @@ inline int64_t part_bytes(const Shape& shape, int parts) {
 }
 
 inline double add_parts_us(int64_t bytes, const Device& device) {
-  return bytes == 0 ? 0 : 3 + 1.2 * static_cast<double>(bytes) / device.bytes_per_us;
+  return bytes == 0 ? 0 : 2.1 + 1.1 * static_cast<double>(bytes) / device.bytes_per_us;
 }
 
 // The best schedule, or if its scratch is over the limit, the best without any.

@@ -27,6 +27,7 @@ namespace ptx {
 // Keeps the compiler from moving a register's reads or writes across this point.
 BITROOF_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)); }
 BITROOF_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)); }
+BITROOF_DEVICE void pin(const char*& value) { asm volatile("" : "+l"(value)); }
 BITROOF_DEVICE void pin(int& value) { asm volatile("" : "+r"(value)); }
 
 // Unlike __byte_perm, bit 3 of a selector nibble replicates the byte's sign.
@@ -181,6 +182,23 @@ BITROOF_DEVICE void copy_async(uint32_t to, const void* from, int bytes) {
   for (int i = 0; i < bytes % kSize; ++i)
     shared_at<char>(to + i) = static_cast<const char*>(from)[i];
 #endif
+}
+
+// All kSize bytes, or nothing. Under an `if`, the compiler would compute the addresses afresh for
+// each copy. Needs has_async_copies.
+template <int kSize>
+BITROOF_DEVICE void copy_async_if(bool wanted, uint32_t to, const void* from) {
+#define BITROOF_COPY(cache)                                               \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async." cache \
+               ".shared.global.L2::128B [%0], [%1], %2; }" ::"r"(to),     \
+               "l"(from), "n"(kSize), "r"(static_cast<uint32_t>(wanted))  \
+               : "memory")
+  if constexpr (kSize == 16) {
+    BITROOF_COPY("cg");
+  } else {
+    BITROOF_COPY("ca");
+  }
+#undef BITROOF_COPY
 }
 
 BITROOF_DEVICE void commit_copies() {

@@ -39,6 +39,8 @@ std::common_type_t<A, B> max(A a, B b) {
   return std::max<std::common_type_t<A, B>>(a, b);
 }
 
+[[noreturn]] inline void __trap() { std::abort(); }
+
 inline void __syncthreads() { emulator::meet_block(); }
 
 template <class Value>

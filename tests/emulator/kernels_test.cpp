@@ -147,7 +147,7 @@ Format format_of(cuda::Instance instance, Random& random) {
   return format;
 }
 
-// With so few processors, small problems take tall tiles and several for each block.
+// With so few processors, small problems take tall tiles.
 Device small_gpu(int architecture, int processors = 1) {
   return described_gpu(architecture, processors, 0.01 * processors);
 }
@@ -218,13 +218,14 @@ TEST(Emulated, MultipliesQuantizedInputs) {
   }
 }
 
-TEST(Emulated, TakesSeveralTilesInEachBlock) {
+TEST(Emulated, CoversYWithTiles) {
   Random random(2);
   for (const int architecture : {75, 80, 86}) {
     for (const int32_t dtype : {BITROOF_F16, BITROOF_I8}) {
       const Case call(dtype == BITROOF_I8 ? kInt8 : kInt4, dtype, 250, 500, 200, random);
       const Schedule schedule = check(kManyRows, small_gpu(architecture), call);
-      EXPECT_LT(schedule.blocks * schedule.tile_m * schedule.tile_n, 250 * 500);
+      EXPECT_LT(schedule.tile_m, 250);
+      EXPECT_LT(schedule.tile_n, 500);
     }
   }
 }

@@ -61,11 +61,9 @@ class ChunkProduct {
   BITROOF_DEVICE ChunkProduct(const Layout& layout, int bits, int rows_m, int first_row,
                               int k_warp) {
     const int chunk = k_warp * (kChunk / 8) * bits;
-#pragma unroll
-    for (int i = 0; i < (kWholeWords ? 1 : 4); ++i) {
-      const int row = kWholeWords ? lane_index() : 8 * i + quad_index();
-      codes_[i] = kept((first_row + row) * layout.codes.pitch + chunk);
-    }
+    const int own_row = first_row + (kWholeWords ? lane_index() : quad_index());
+    codes_ = kept(own_row * layout.codes.pitch + chunk);
+    eight_rows_ = 8 * layout.codes.pitch;
 #pragma unroll
     for (int j = 0; j < kMTiles; ++j) {
       // Rows past the last repeat it; their sums are dropped.
@@ -87,6 +85,7 @@ class ChunkProduct {
 
  private:
   static constexpr int kSections = std::clamp(kSpans, 1, kChunk / kUnitWeights);  // of a chunk
+  static constexpr bool kIsCrowded = kSpans == 1 && kChunk == 128 && kTileM > 8 && !kWholeWords;
 
   template <class GetFactors>
   BITROOF_DEVICE void add_section(Sums<kTileM>& sums, const CodeDecoder& decoder, uint32_t stage,
@@ -104,6 +103,8 @@ class ChunkProduct {
       const int half = 2 * (step % 2);
       if (kSpans > 0 && step % kStepsPerSpan == 0)
         get_factors(section * (kSpans / kSections) + step / kStepsPerSpan, affines);
+      // Never taken, but no read is moved up past it.
+      if (kIsCrowded && step == kSteps / 2 && eight_rows_ == 0) return;
       if (half == 0) read_unit(weights, inputs, decoder, stage, section * (kSteps / 2) + step / 2);
 #pragma unroll
       for (int j = 0; j < kMTiles; ++j) {
@@ -128,7 +129,7 @@ class ChunkProduct {
                                 const CodeDecoder& decoder, uint32_t stage, int unit) const {
     if constexpr (kWholeWords) {
       uint32_t words[4];
-      ptx::load_tiles(words, stage + codes_[0] + 16 * unit);
+      ptx::load_tiles(words, stage + codes_ + 16 * unit);
 #pragma unroll
       for (int i = 0; i < 16; ++i) weights[i / 4].pairs[i % 4] = decoder.pair_of(words, i);
 #pragma unroll
@@ -141,7 +142,8 @@ class ChunkProduct {
       for (int j = 0; j < kMTiles; ++j) ptx::load_tiles(inputs[j], stage + x_[j] + 64 * unit);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        weights[i] = decoder.decode(decoder.read(SharedRow<false>{stage + codes_[i]}, unit));
+        weights[i] =
+            decoder.decode(decoder.read(SharedRow<false>{stage + codes_ + i * eight_rows_}, unit));
     }
     if constexpr (!kOffsetLeavesLast) {
 #pragma unroll
@@ -165,7 +167,7 @@ class ChunkProduct {
     }
   }
 
-  int codes_[4];
+  int codes_, eight_rows_;
   int x_[kMTiles];
 };
 

@@ -88,6 +88,8 @@ class Item {
     }
 #pragma unroll
     for (int chunk = 0; chunk < 4; ++chunk) {
+      // Never taken, but no lookup is moved up past it, for which there are no registers.
+      if (kGrouped && kCodes == Codes::kLookup3 && chunk == 2 && w.k == 0) return 0;
       float products[4] = {};
 #pragma unroll
       for (int pair = 0; pair < kRun / 2; pair += 2) {

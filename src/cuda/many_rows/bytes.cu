@@ -25,7 +25,7 @@ class ByteProduct {
     float scales[Tile::kQuadRows];  // for FP8
   };
 
-  BITROOF_DEVICE ByteProduct(const Problem& p, const Layout& /*layout*/, const Work& /*work*/,
+  BITROOF_DEVICE ByteProduct(const Problem& p, const Layout& layout, const Work& work,
                              uint32_t table) {
     const int lane = lane_index();
     own_inputs_ = kept(place_in_stage<Tile::kColumns, kInputBits>(
@@ -34,11 +34,7 @@ class ByteProduct {
         Tile::warp_first_n() + (kCodeBits == 8 ? lane % 16 : quad_index()),
         kCodeBits == 8 ? lane / 16 * 16 : 0));
     decoder_.prepare(p, table, Tile::kThreads);
-  }
-
-  BITROOF_DEVICE void start(const Weight& w, const Layout& layout, const Work& work) {
-    stage_sums_ = {};
-    if constexpr (kIsFp8) request_scales(w, layout, work, work.first_k);
+    if constexpr (kIsFp8) request_scales(p.w, layout, work, work.first_k);
   }
 
   BITROOF_DEVICE Weights read_weights(const Weight& w, const Layout& layout, const Work& work,
@@ -100,12 +96,12 @@ class ByteProduct {
     }
   }
 
-  BITROOF_DEVICE void request_row_units(const Weight& w, const Layout& layout, const Work& work) {
-    if constexpr (!kIsFp8) request_scales(w, layout, work, 0);
-  }
-
-  BITROOF_DEVICE void get_row_units(const Weight& w, float (&units)[Tile::kQuadRows]) const {
-    if constexpr (!kIsFp8) pending_.get(w.scale.values.dtype, units);
+  BITROOF_DEVICE void get_row_units(const Weight& w, const Layout& layout, const Work& work,
+                                    float (&units)[Tile::kQuadRows]) {
+    if constexpr (!kIsFp8) {
+      request_scales(w, layout, work, 0);
+      pending_.get(w.scale.values.dtype, units);
+    }
 #pragma unroll
     for (float& unit : units) unit = kIsFp8 ? 1.0F : unit * decoder_.step;
   }

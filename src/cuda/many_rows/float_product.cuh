@@ -23,7 +23,8 @@ class FloatProduct {
 
   BITROOF_DEVICE FloatProduct(const Problem& p, const Layout& layout, const Work& work,
                               uint32_t table)
-      : decoder_(p.w), scalers_(make_scalers(p.w, layout, work)) {
+      : decoder_(p.w),
+        scalers_{make_scaler(p.w, layout, work, 0), make_scaler(p.w, layout, work, 1)} {
     const int input_row = kInRuns ? quad_index() : lane_index() % 8;
     const int input_piece = kInRuns ? lane_in_quad() : lane_index() / 8;
     own_inputs_ = kept(place_in_stage<Tile::kColumns, kInputBits>(Tile::warp_first_m() + input_row,
@@ -32,18 +33,12 @@ class FloatProduct {
         Tile::warp_first_n() + (kInRuns && kCodeBits == 4 ? lane_index() : quad_index()),
         kInRuns && kCodeBits == 8 ? 8 * lane_in_quad() : 0));
     decoder_.request(p.w);
+#pragma unroll
+    for (Scaler& scaler : scalers_) scaler.request(p.w, layout.factors, work.first_k);
     decoder_.prepare(p.w, table, Tile::kThreads);
-  }
-
-  BITROOF_DEVICE void start(const Weight& w, const Layout& layout, const Work& work) {
-    scalers_ = make_scalers(w, layout, work);
 #pragma unroll
-    for (Scaler& scaler : scalers_.each) {
-      if constexpr (kGrouped) scaler.request(w, layout.factors, work.first_k);
-    }
-#pragma unroll
-    for (Scaler& scaler : scalers_.each)
-      scaler.fit_range(w, layout.factors, decoder_, work.first_k, work.end_k);
+    for (Scaler& scaler : scalers_)
+      scaler.fit_range(p.w, layout.factors, decoder_, work.first_k, work.end_k);
   }
 
   // The unit that begins `column` columns into the stage that begins at column k.
@@ -59,7 +54,7 @@ class FloatProduct {
 #pragma unroll
       for (int i = 0; i < 2 * Tile::kQuadRows; ++i) {
         const uint32_t pair = units[i / 4 * 2 + i % 2].pairs[2 * half + i % 4 / 2];
-        weights.tiles[i / 4][half][i % 4] = scalers_.each[i / 4].apply(pair, i % 2);
+        weights.tiles[i / 4][half][i % 4] = scalers_[i / 4].apply(pair, i % 2);
       }
     }
     return weights;
@@ -89,20 +84,13 @@ class FloatProduct {
     }
   }
 
-  BITROOF_DEVICE void request_row_units(const Weight& w, const Layout& layout,
-                                        const Work& /*work*/) {
-#pragma unroll
-    for (Scaler& scaler : scalers_.each) {
-      if constexpr (!kGrouped) scaler.request(w, layout.factors, 0);
-    }
-  }
-
   // What the sums of each of the quad's rows must be multiplied by.
-  BITROOF_DEVICE void get_row_units(const Weight& w, float (&units)[Tile::kQuadRows]) const {
+  BITROOF_DEVICE void get_row_units(const Weight& w, const Layout& /*layout*/, const Work& /*work*/,
+                                    float (&units)[Tile::kQuadRows]) const {
 #pragma unroll
     for (int i = 0; i < Tile::kWarpN / 16; ++i) {
       float pair[2];
-      scalers_.each[i].get_row_units(w, pair);
+      scalers_[i].get_row_units(w, pair);
       units[2 * i] = pair[0];
       units[2 * i + 1] = pair[1];
     }
@@ -115,21 +103,12 @@ class FloatProduct {
   // own order. That halves the reads of codes, but mixes the two halves of a unit.
   static constexpr bool kInRuns = (kCodeBits == 4 || kCodeBits == 8) && kSpan % kUnitWeights == 0;
   using Scaler = std::conditional_t<kGrouped, GroupScaler<T, kCodes, kSpan>, RowScaler<T, kCodes>>;
-  struct Scalers {
-    Scaler each[Tile::kWarpN / 16];
-  };
+  static_assert(Tile::kWarpN == 32);
 
-  static BITROOF_DEVICE Scalers make_scalers(const Weight& w, const Layout& layout,
-                                             const Work& work) {
-    const auto make = [&](int i) {
-      return Scaler(layout.factors,
-                    {Tile::nearest_row(w, work, 2 * i), Tile::nearest_row(w, work, 2 * i + 1)});
-    };
-    if constexpr (Tile::kWarpN == 32) {
-      return {{make(0), make(1)}};
-    } else {
-      return {{make(0), make(1), make(2), make(3)}};
-    }
+  static BITROOF_DEVICE Scaler make_scaler(const Weight& w, const Layout& layout, const Work& work,
+                                           int i) {
+    return {layout.factors,
+            {Tile::nearest_row(w, work, 2 * i), Tile::nearest_row(w, work, 2 * i + 1)}};
   }
 
   BITROOF_DEVICE void enter_span(const Weight& w, const Layout& layout, const Work& work, int k,
@@ -139,7 +118,7 @@ class FloatProduct {
       const uint32_t step = static_cast<uint32_t>(k - work.first_k) / Tile::kColumns;
       const uint32_t span = (step * Tile::kColumns + column) / kSpan;
 #pragma unroll
-      for (Scaler& scaler : scalers_.each) {
+      for (Scaler& scaler : scalers_) {
         scaler.enter_span(w, layout.factors, decoder_, span, k + column);
       }
     }
@@ -151,9 +130,9 @@ class FloatProduct {
     for (int i = 0; i < Tile::kQuadRows; ++i) {
       const auto row = stage_row<Tile::kColumns, kCodeBits>(codes, 8 * i);
       if constexpr (kInRuns && kCodeBits == 4) {
-        if (i % 4 == 0) ptx::load_tiles(words, row.at(16 * unit));
+        if (i == 0) ptx::load_tiles(words, row.at(16 * unit));
 #pragma unroll
-        for (int j = 0; j < 4; ++j) units[i].pairs[j] = decoder_.pair_of(words, i % 4 * 4 + j);
+        for (int j = 0; j < 4; ++j) units[i].pairs[j] = decoder_.pair_of(words, 4 * i + j);
       } else if constexpr (kInRuns) {
         const auto run = row.template read<uint2>(32 * unit);
         memcpy(words, &run, sizeof(run));
@@ -166,7 +145,7 @@ class FloatProduct {
   }
 
   Decoder<T, kCodes> decoder_;
-  Scalers scalers_;
+  Scaler scalers_[2];
   uint32_t own_inputs_, own_codes_;
 };
 

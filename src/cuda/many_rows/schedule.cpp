@@ -17,9 +17,9 @@ int table_bytes(const Shape& shape) {
                          : used_table_bytes(shape.instance().codes, shape.bits);
 }
 
-int shared_bytes(const Shape& shape, const TileShape& tile, int stages) {
-  return table_bytes(shape) + stages * (tile.m * row_pitch(tile.columns, 8 * shape.x_bytes()) +
-                                        tile.n * row_pitch(tile.columns, shape.traits().bits));
+int shared_bytes(const Shape& shape, const TileShape& tile) {
+  return table_bytes(shape) +
+         tile.stages * tile.stage_bytes(8 * shape.x_bytes(), shape.traits().bits);
 }
 
 bool has_integer_sums(const Shape& shape) { return shape.quantized && !is_fp8(shape.byte_codes()); }
@@ -39,26 +39,35 @@ int64_t count_items(const Shape& shape, const TileShape& tile, int parts) {
 
 double cost_us(const Shape& shape, const Device& device, const TileShape& tile,
                const Schedule& schedule, Load load) {
-  // Cycles that one warp takes for 32 columns.
-  const double products = tile.warp_m / 8.0 * tile.warp_n / 16;
-  const double tensor = products * shape.x_bytes() *
-                        (has_integer_sums(shape) ? device.int8_mma_cycles : device.mma_cycles);
-  const int span = shape.quantized ? 0 : shape.instance().span;
-  const double scaling = span == 0 ? 0 : 1 + 40.0 / span;
-  const double issue = tile.warp_n * (decode_cost(shape) + scaling) +
-                       1.5 * products * shape.x_bytes() + 2000.0 / tile.columns;
-  const double warps = load.together * tile.threads() / 128.0;  // on each scheduler
-  const double unit_cycles = soft_max({warps * tensor, warps * issue, tensor + issue + 100});
+  constexpr double kCopyLatency = 1140;
+  const int warps = tile.threads() / 32;
+  const double units = tile.columns / 32.0;
+  const double mma_cycles = has_integer_sums(shape) ? device.int8_mma_cycles : device.mma_cycles;
+  const bool grouped = !shape.quantized && shape.instance().span != 0;
+  const double scaling = grouped ? 1.5 + 45.0 / shape.instance().span : 0;
+  // Cycles that one warp takes for one step. Other instructions do not overlap an H100's mma.sync.
+  const double products = units * tile.warp_m * tile.warp_n / 128 * shape.x_bytes() * mma_cycles;
+  const double decoding = units * tile.warp_n * (1.2 * decode_cost(shape) + scaling);
+  const double copying = 0.02 * tile.stage_bytes(8 * shape.x_bytes(), shape.bits) / warps;
+  const double step = products + decoding + copying + 73;
 
-  const double waves = static_cast<double>(load.in_all) / load.together;
-  const auto columns =
-      static_cast<double>(round_up<int64_t>(part_columns(shape, schedule.split), tile.columns));
-  const double tile_cycles = columns / 32 * unit_cycles + 1500 + 40 * warps * products;
+  const auto columns = static_cast<double>(part_columns(shape, schedule.split));
+  const auto wave_cycles = [&](int64_t blocks) {
+    const double together = static_cast<double>(blocks * warps) / 4;  // on each scheduler
+    return std::ceil(columns / tile.columns) *
+               soft_max({together * step, 1.05 * step, kCopyLatency / (tile.stages - 1)}) +
+           0.59 * together * tile.warp_m * tile.warp_n;
+  };
+  const int64_t full_waves = load.in_all / load.together;
+  const int64_t last_blocks = load.in_all % load.together;
+  const double busy_cycles = static_cast<double>(full_waves) * wave_cycles(load.together) +
+                             (last_blocks > 0 ? wave_cycles(last_blocks) : 0);
   const double column_bytes =
-      shape.x_bytes() * std::min<double>(tile.m, shape.m) + tile.n * shape.bytes_per_weight;
-  const double l2_cycles = static_cast<double>(load.in_all) * columns * column_bytes / 40;
-  return 2 + 0.02 * table_kib(shape) + add_parts_us(schedule.scratch_bytes, device) +
-         soft_max({1.05 * memory_us(shape, device), waves * tile_cycles / device.cycles_per_us,
+      static_cast<double>(shape.x_bytes() * std::min<int64_t>(tile.m, shape.m)) +
+      tile.n * shape.bytes_per_weight;
+  const double l2_cycles = static_cast<double>(load.in_all) * columns * column_bytes / 54;
+  return 2.2 + add_parts_us(schedule.scratch_bytes, device) +
+         soft_max({1.3 * memory_us(shape, device), busy_cycles / device.cycles_per_us,
                    l2_cycles / device.cycles_per_us});
 }
 
@@ -72,10 +81,8 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, Sched
   // What a lone block cannot have, the driver keeps for each block.
   const int reserved = device.processor_shared_bytes - device.block_shared_bytes;
   const int room = device.processor_shared_bytes / schedule.resident - reserved;
-  schedule.stages = device.architecture >= 80 ? kMaxStages : 2;
-  while (schedule.stages >= 2 && shared_bytes(shape, tile, schedule.stages) > room)
-    --schedule.stages;
-  if (schedule.stages < 2 || items > kMaxIndex || schedule.scratch_bytes > kMostPartBytes ||
+  if (shared_bytes(shape, tile) > room || (tile.needs_async_copies() && device.architecture < 80) ||
+      items > kMaxIndex || schedule.scratch_bytes > kMostPartBytes ||
       sums_can_wrap(shape, schedule.split)) {
     return std::nullopt;
   }
@@ -122,9 +129,7 @@ Layout make_layout(const Problem& p, const Schedule& schedule) {
   layout.parts = schedule.split;
   layout.part_rows = schedule.split > 1 ? static_cast<int>(p.x.rows) : 0;
   layout.by_parts = Divisor(schedule.split);
-  layout.items = layout.m_tiles * layout.n_tiles * schedule.split;
   layout.pieces = ceil_div(static_cast<int>(p.w.k), kPartColumns);
-  layout.stages = schedule.stages;
   const bool usual_dtype = is_quantized(p.x) || p.y.dtype == p.x.dtype || p.y.dtype == BITROOF_F32;
   layout.stores_runs =
       usual_dtype && p.w.n % 4 == 0 && has_aligned_rows(p.y, 4 * dtype_bytes(p.y.dtype));
@@ -180,10 +185,10 @@ Status run_many_rows(const Problem& p, const Schedule& schedule, const Device& d
   }
   return run_in_parts(p, schedule.split, device, context, [&](const Problem& parts) {
     Layout layout = make_layout(parts, schedule);
-    layout.ring_offset = table_bytes(shape);
+    layout.stage_offset = table_bytes(shape);
     layout.row_sums = row_sums;
-    const LaunchShape grid{std::min<int64_t>(layout.items, schedule.blocks), tile.threads(),
-                           shared_bytes(shape, tile, schedule.stages), 1, schedule.resident};
+    const LaunchShape grid{count_items(shape, tile, schedule.split), tile.threads(),
+                           shared_bytes(shape, tile), 1, schedule.resident};
     return launch(entry_for(shape, p.x.dtype, schedule.variant), grid, device, context, parts,
                   layout);
   });

@@ -31,6 +31,8 @@ struct Tile {
   static constexpr int kColumns = kTileShapes[kShape].columns;
   static constexpr int kThreads = kTileShapes[kShape].threads();
   static constexpr int kResident = kTileShapes[kShape].resident;
+  static constexpr int kStages = kTileShapes[kShape].stages;
+  static constexpr bool kNeedsAsyncCopies = kTileShapes[kShape].needs_async_copies();
   static constexpr int kQuadRows = kWarpN / 8;  // of W
 
   static BITROOF_DEVICE int warp_first_m() {
@@ -40,9 +42,9 @@ struct Tile {
     return static_cast<int>(threadIdx.x) / kWarpSize % (kN / kWarpN) * kWarpN;
   }
 
-  static BITROOF_DEVICE Work find_work(const Problem& p, const Layout& layout, uint32_t item) {
-    const uint32_t tile = layout.by_parts.divide(item);
-    const auto part = static_cast<int>(item - tile * layout.parts);
+  static BITROOF_DEVICE Work find_work(const Problem& p, const Layout& layout) {
+    const uint32_t tile = layout.by_parts.divide(blockIdx.x);
+    const auto part = static_cast<int>(blockIdx.x - tile * layout.parts);
     const auto position = tile_position(tile, layout.m_tiles, layout.n_tiles, layout.band);
     const auto first_k = [&](int of_part) {
       return static_cast<int>(layout.by_parts.divide(of_part * layout.pieces)) * kPartColumns;

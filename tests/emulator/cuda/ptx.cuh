@@ -104,6 +104,11 @@ void copy_async(uint32_t to, const void* from, int bytes) {
   wait_for_copies<0>();
 }
 
+template <int kSize>
+void copy_async_if(bool wanted, uint32_t to, const void* from) {
+  if (wanted) emulator::start_copy(to, from, kSize, kSize);
+}
+
 // ---- Tensor cores
 
 // Adds the product of operands whose words each hold kCount values.
