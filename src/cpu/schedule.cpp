@@ -42,7 +42,7 @@ FewRowsLayout few_rows_layout(const Weight& w, int64_t rows, int lanes, int64_t 
   layout.run_units = ceil_div(run_codes, unit_codes);
   layout.run_groups = is_grouped(w) ? ceil_div(unit_codes, run_codes) : 1;
   layout.runs = ceil_div(layout.units, layout.run_units);
-  layout.batch_rows = std::clamp(256 / groups / Layout::kTileN * Layout::kTileN, Layout::kTileN,
+  layout.batch_rows = std::clamp(2048 / groups / Layout::kTileN * Layout::kTileN, Layout::kTileN,
                                  Layout::kMostBatchRows);
   layout.row_floats = layout.units * unit_floats;
   layout.x_floats = rows * layout.row_floats;
@@ -126,7 +126,7 @@ int parts_for(const Weight& w, int wide_parts) { return has_narrow_levels(w) ? 1
 
 // Cycles for each row of x, and each vector's worth of floats.
 double dot_cycles(const Isa& isa, const Weight& w) {
-  return isa.features == 0 ? 2 : 0.14 * parts_for(w, 4 / isa.pack) + (isa.pack < 4 ? 0.01 : 0);
+  return 0.14 * parts_for(w, 4 / isa.pack) + (isa.pack < 4 ? 0.01 : 0);
 }
 
 std::optional<Schedule> with_codec(std::optional<Schedule> schedule, LevelCodec codec) {
@@ -168,7 +168,8 @@ BytePanels::BytePanels(const Weight& w, LevelCodec codec, int lanes, int parts)
       // A NarrowDot of its own has to end after 8 words.
       run_words(parts_for(w, parts) < parts ? std::min<int64_t>(group_words, 8) : group_words) {
   const int64_t words = words_for(w.k);
-  panel_words = (1 + words + ceil_div(words, run_words) * kHeaderVectors) * lanes;
+  panel_words =
+      ManyRowsLayout::spaced(1 + words + ceil_div(words, run_words) * kHeaderVectors, lanes);
 }
 
 std::optional<Schedule> schedule_few_rows(const Isa& isa, const Problem& problem,
@@ -192,7 +193,8 @@ std::optional<Schedule> schedule_many_rows(const Isa& isa, const Problem& proble
   Cycles cycles{1.5, 0.52};
   if (isa.pack > 1) cycles.row *= (device.cpu_features & kFullRateBf16) != 0 ? 0.5 : 1.5;
   return schedule_tiles(isa, problem, device, scratch_limit,
-                        ManyRowsLayout::panel_words(w.k, isa.pack, isa.lanes), isa.pack, cycles);
+                        ManyRowsLayout::spaced(round_up(w.k, kBlock) / isa.pack, isa.lanes),
+                        isa.pack, cycles);
 }
 
 std::optional<Schedule> schedule_int8_few_rows(const Isa& isa, const Problem& problem,

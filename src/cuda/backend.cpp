@@ -14,11 +14,14 @@ const Backend& backend() {
       Kernel{"cuda_many_rows", schedule_many_rows, run_many_rows},
 #if defined(BITROOF_WITH_WGMMA)
       Kernel{"cuda_wgmma", schedule_wgmma, run_wgmma},
-      Kernel{"cuda_wgmma_8bit", schedule_wgmma_8bit, run_wgmma},
+      Kernel{"cuda_wgmma_8bit", schedule_wgmma_8bit, run_wgmma, true, true},
 #endif
       Kernel{"cuda_widened", schedule_widened, run_widened},
       Kernel{"cuda_general", schedule_general, run_general},
       Kernel{"tiled_cuda", schedule_tiled, run_tiled, false},
+#if defined(BITROOF_WITH_WGMMA)
+      Kernel{"tiled_wgmma_cuda", schedule_tiled_wgmma, run_wgmma, false},
+#endif
       Kernel{"any_layout_cuda", schedule_any_layout, run_any_layout, false},
   };
   static constexpr Backend kBackend{kKernels,        describe,   prepare,

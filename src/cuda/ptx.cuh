@@ -87,6 +87,13 @@ BITROOF_DEVICE uint32_t floats_to_e4m3_pair(float low, float high) {
   return codes;
 }
 
+// If `flags` has any bit of `mask`. Neighbouring tests then share one instruction.
+BITROOF_DEVICE void negate_if(float& value, uint32_t flags, uint32_t mask) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p neg.f32 %0, %0; }"
+      : "+f"(value)
+      : "r"(flags & mask));
+}
+
 // The greater magnitude, or NaN if either is. `greatest` is not negative.
 BITROOF_DEVICE float max_magnitude(float greatest, float value) {
 #if __CUDA_ARCH__ >= 800

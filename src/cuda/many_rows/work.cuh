@@ -83,8 +83,8 @@ struct SwizzledRow {
   int distance;
 
   template <class Value>
-  BITROOF_DEVICE Value read(int offset) const {
-    return ptx::shared_at<Value>(at(offset));
+  BITROOF_DEVICE Value read(int offset, int further = 0) const {
+    return ptx::shared_at<Value>(at(offset) + further);
   }
 
   [[nodiscard]] BITROOF_DEVICE uint32_t at(int offset) const {

@@ -10,31 +10,44 @@
 
 namespace bitroof::cuda::wgmma {
 
-template <class T, Codes kCodes, int kInstanceSpan, int kTileM>
+template <class T, Codes kCodes, int kInstanceSpan, int kTileM, class Source>
 BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
   constexpr int kColumns = variant_of(kCodes, kTileM).columns;
   constexpr int kSwizzle = variant_of(kCodes, kTileM).swizzle_bytes();
   constexpr int kBoxColumns = kBoxBytes / 2;
   constexpr int kSpan = kInstanceSpan == 0 || kInstanceSpan > kColumns ? kColumns : kInstanceSpan;
-  // Where the registers allow it.
+  // These two, where the registers allow it.
   constexpr bool kReadsAhead = traits_of(kCodes).bits != 8 || (kTileM != 64 && kTileM != 192);
+  constexpr bool kHoldsBias = can_stay(kInstanceSpan, kTileM);
   using Scaler =
       std::conditional_t<kInstanceSpan == 0, RowScaler<T, kCodes>, GroupScaler<T, kCodes, kSpan>>;
   const Layout& layout = block.layout;
   const Weight& w = p.w;
   uint32_t own_codes[2];
   for (int i = 0; i < 2; ++i)
-    own_codes[i] = kept(code_row_offset<kCodes, kTileM>(layout, own_row(i)));
+    own_codes[i] = kept(Source::template code_offset<kCodes, kTileM>(layout, own_row<Source>(i)));
+  const auto own_address = [&](uint32_t stage, int i) {
+    // Swizzled neighbours differ in known bits, which spares a register.
+    if constexpr (kSwizzle != 0 && std::is_same_v<Source, InRows>) {
+      return (stage + own_codes[0]) ^ i * (kSwizzle | (kSwizzle >> 3 & 16));
+    } else {
+      return stage + own_codes[i];
+    }
+  };
   const int first_k = block.first_step * kColumns;
   Tile tile = tile_at(block.first_tile, layout);
   const auto row_in = [&](int i) -> uint32_t {
-    return min(tile.n + own_row(i), static_cast<int>(w.n) - 1);
+    return min(tile.n + own_row<Source>(i), static_cast<int>(w.n) - 1);
   };
-  Scaler scaler(layout.factors, {row_in(0), row_in(1)});
+  const auto make_scaler = [&] {
+    return Scaler(layout.factors,
+                  {Source::factor_row(w, row_in(0)), Source::factor_row(w, row_in(1))});
+  };
+  Scaler scaler = make_scaler();
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
 
-  Decoder<T, kCodes> decoder(w);
+  typename Source::template CodeDecoder<T, kCodes> decoder(w);
   decoder.request(w);
   scaler.request(w, layout.factors, first_k);
   if constexpr (traits_of(kCodes).table_bytes > 0) {
@@ -46,7 +59,12 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
 #pragma unroll 1
   for (uint32_t index = block.first_tile;;) {
     PendingBias<2> bias;
-    bias.request(p, {row_in(0), row_in(1)});
+    if constexpr (kHoldsBias) {
+      bias.request(p, {row_in(0), row_in(1)});
+    } else if (p.bias.data != nullptr) {
+      ptx::prefetch(
+          address_of({p.bias.data, p.bias.dtype, 1, w.n, 0, p.bias.stride}, 0, row_in(0)));
+    }
     scaler.fit_range(w, layout.factors, decoder, first_k, block.end_step * kColumns);
 
     float sums[kTileM / 2] = {};
@@ -64,7 +82,7 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
         }
       };
       const auto read = [&](int i, int unit) {
-        return decoder.read(SharedRow<kSwizzle != 0>{stage + own_codes[i]}, unit);
+        return decoder.read(SharedRow<kSwizzle != 0>{own_address(stage, i)}, unit);
       };
       enter_span_at(0);
       ptx::barrier_wait(cursor.filled(block.barriers), cursor.lap);
@@ -103,6 +121,7 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
       held.hold(cursor);
       cursor.advance(layout);
     }
+    if constexpr (!kHoldsBias) bias.request(p, {row_in(0), row_in(1)});
     ptx::wgmma_wait<0>();
     held.release(layout);
 
@@ -116,22 +135,23 @@ BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
     const Tile finished = tile;
     // The next tile's factors travel while this one is stored.
     index += layout.clusters;
-    const bool is_last = index >= layout.m_tiles * layout.n_tiles;
+    const bool is_last =
+        !can_stay(kInstanceSpan, kTileM) || index >= layout.m_tiles * layout.n_tiles;
     if (!is_last) {
       tile = tile_at(index, layout);
-      scaler = Scaler(layout.factors, {row_in(0), row_in(1)});
+      scaler = make_scaler();
       scaler.request(w, layout.factors, first_k);
     }
-    if (!store_tile<T, kTileM>(p, block, finished, bias, sums, is_last)) return;
+    if (!store_tile<T, kTileM, Source>(p, block, finished, bias, sums, is_last)) return;
   }
 }
 
-template <class T, Codes kCodes, int kInstanceSpan, int kTileM>
+template <class T, Codes kCodes, int kInstanceSpan, int kTileM, class Source = InRows>
 __global__ void __launch_bounds__(variant_of(kCodes, kTileM).max_threads(), 1)
     kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout,
            const __grid_constant__ Maps maps) {
-  run_block<kCodes, kTileM>(layout, maps, [&](const Block& block) {
-    multiply_tiles<T, kCodes, kInstanceSpan, kTileM>(p, block);
+  run_block<kCodes, kTileM, Source>(layout, maps, [&](const Block& block) {
+    multiply_tiles<T, kCodes, kInstanceSpan, kTileM, Source>(p, block);
   });
 }
 

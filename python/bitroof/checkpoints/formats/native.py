@@ -41,6 +41,7 @@ _TENSORS = (
     "coarse_scale",
     "coarse_shift",
 )
+_LAYOUT_FIELDS = 11
 _VALUES = {SIGNED: "signed", UNSIGNED: "unsigned", E4M3: "e4m3", E5M2: "e5m2", TABLE: "table"}
 _ROTATIONS = {NO_ROTATION: None, CONVROT: "convrot", HADAMARD: "hadamard"}
 _KEYS = (
@@ -109,10 +110,31 @@ class Native(Layer):
             rotation,
             positive(options, "rotation_block") if rotation != NO_ROTATION else 0,
         )
-        ops.call(ops.check_weight, layout.text, *tensors)
-        Transform(gather=tensors.gather)  # which checks that it is a permutation
-        check_finite(tensors)
-        return Weight(layout.text, tensors, torch.float32)
+        return _checked(layout, tensors)
+
+
+class StateDict(Layer):
+    """A bitroof.Linear's own state, as save_pretrained writes it without a BitroofConfig."""
+
+    parts = ("_extra_state", *_TENSORS)
+    transposes_conv1d = True
+    label = "bitroof state dict"
+
+    def read(self, n: int, k: int) -> Weight:
+        layout = Layout(*self.take("_extra_state", [torch.int64], (_LAYOUT_FIELDS,)).tolist())
+        if (layout.n, layout.k) != (n, k):
+            given = [layout.n, layout.k]
+            raise ValueError(f"{self.prefix}_extra_state must give the shape {[n, k]}, got {given}")
+        names = ["codes", "scale", *filter(self.has, _TENSORS[2:])]
+        held = {name: self.take(name, list(DTYPE_NAMES)) for name in names}
+        return _checked(layout, Tensors(**held))
+
+
+def _checked(layout: Layout, tensors: Tensors) -> Weight:
+    ops.call(ops.check_weight, layout.text, *tensors)
+    Transform(gather=tensors.gather)  # which checks that it is a permutation
+    check_finite(tensors)
+    return Weight(layout.text, tensors, torch.float32)
 
 
 def _block(options: dict[str, Any], key: str) -> tuple[int, int]:
