@@ -22,6 +22,12 @@ inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 namespace ptx {
 
+#if __CUDA_ARCH__ == 900
+inline constexpr bool kIsHopper = true;
+#else
+inline constexpr bool kIsHopper = false;
+#endif
+
 // ---- Registers
 
 // Keeps the compiler from moving a register's reads or writes across this point.

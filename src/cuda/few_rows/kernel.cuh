@@ -13,7 +13,8 @@
 namespace bitroof::cuda::few_rows {
 
 template <class T, Codes kCodes, int kInstanceSpan, int kTileM>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kThreads,
+                                  resident_blocks({kCodes, kInstanceSpan}, kTileM, ptx::kIsHopper))
     kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout) {
   constexpr int kChunk = chunk_columns(kCodes);
   constexpr int kSpans = spans_per_chunk({kCodes, kInstanceSpan});

@@ -10,9 +10,8 @@ namespace bitroof::cuda::few_rows {
 inline constexpr int kWarps = 8;
 inline constexpr int kThreadsLog2 = 8;
 inline constexpr int kThreads = 1 << kThreadsLog2;
-inline constexpr int kWarpRows = 32;       // of W
-inline constexpr int kMaxStages = 3;       // a deeper ring only delays its own first stage
-inline constexpr int kResidentBlocks = 2;  // on each processor
+inline constexpr int kWarpRows = 32;  // of W
+inline constexpr int kMaxStages = 3;  // a deeper ring only delays its own first stage
 
 // The columns that one warp takes from one stage: at most 64 bytes of each row.
 BITROOF_HOST_DEVICE constexpr int chunk_columns(Codes codes) {
@@ -28,6 +27,13 @@ BITROOF_HOST_DEVICE constexpr int spans_per_chunk(Instance instance) {
 // and need another padding to stay free of bank conflicts.
 BITROOF_HOST_DEVICE constexpr bool reads_whole_words(Instance instance) {
   return traits_of(instance.codes).bits == 4 && instance.span % 32 == 0;
+}
+
+// The blocks that a processor has registers for. Two of the narrowest weights' would spill, except
+// on Hopper; most other GPUs have shared memory for only one anyway.
+BITROOF_HOST_DEVICE constexpr int resident_blocks(Instance instance, int tile_m, bool on_hopper) {
+  const int bits = traits_of(instance.codes).bits;
+  return !on_hopper && tile_m > 8 && instance.span != 0 && (bits == 2 || bits == 3) ? 1 : 2;
 }
 
 // How a block copies one operand into a stage: each thread takes the same 16-byte piece of every

@@ -85,7 +85,6 @@ class ChunkProduct {
 
  private:
   static constexpr int kSections = std::clamp(kSpans, 1, kChunk / kUnitWeights);  // of a chunk
-  static constexpr bool kIsCrowded = kSpans == 1 && kChunk == 128 && kTileM > 8 && !kWholeWords;
 
   template <class GetFactors>
   BITROOF_DEVICE void add_section(Sums<kTileM>& sums, const CodeDecoder& decoder, uint32_t stage,
@@ -103,8 +102,6 @@ class ChunkProduct {
       const int half = 2 * (step % 2);
       if (kSpans > 0 && step % kStepsPerSpan == 0)
         get_factors(section * (kSpans / kSections) + step / kStepsPerSpan, affines);
-      // Never taken, but no read is moved up past it.
-      if (kIsCrowded && step == kSteps / 2 && eight_rows_ == 0) return;
       if (half == 0) read_unit(weights, inputs, decoder, stage, section * (kSteps / 2) + step / 2);
 #pragma unroll
       for (int j = 0; j < kMTiles; ++j) {

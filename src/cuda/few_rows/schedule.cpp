@@ -116,7 +116,9 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, int t
     return std::nullopt;
   }
   const Load load = load_of(device, tiles * split / cluster_size(schedule), cluster_size(schedule),
-                            layout.shared_bytes, kResidentBlocks);
+                            layout.shared_bytes,
+                            resident_blocks(shape.instance(), static_cast<int>(schedule.tile_m),
+                                            device.architecture == 90));
   schedule.resident = load.together;
   schedule.cost_us = cost_us(shape, device, schedule, layout, load);
   return schedule;

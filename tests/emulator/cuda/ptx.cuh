@@ -22,6 +22,8 @@ inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 namespace ptx {
 
+inline constexpr bool kIsHopper = false;
+
 // ---- Registers
 
 template <class Value>
