@@ -39,6 +39,11 @@ BITROOF_DEVICE Value kept(Value value) {
   return value;
 }
 
+// For step i of an unrolled loop. The assembler would start all its loads at once, and spill.
+BITROOF_DEVICE void limit_lookahead(int i) {
+  if (i > 0 && i % 8 == 0) __syncwarp();
+}
+
 BITROOF_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
 // Through a shuffle, so that the compiler knows it is the same throughout the warp.

@@ -59,11 +59,6 @@ struct CodeWords {
   uint32_t at[kLength / 4];
 };
 
-// For step i of an unrolled loop. The assembler would start all its loads at once, and spill.
-BITROOF_DEVICE void limit_lookahead(int i) {
-  if (i > 0 && i % 8 == 0) __syncwarp();
-}
-
 // The low byte of each code_of(value).
 template <int kLength, class CodeOf>
 BITROOF_DEVICE CodeWords<kLength> pack_codes(const Values<kLength>& values, CodeOf code_of) {

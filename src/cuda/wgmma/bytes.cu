@@ -1,6 +1,6 @@
 // The Hopper kernel for quantized activations: as kernel.cuh, with 8-bit operands.
 #include "cuda/decoders/to_bytes.cuh"
-#include "cuda/wgmma/epilogue.cuh"
+#include "cuda/wgmma/tile_factors.cuh"
 
 namespace bitroof::cuda::wgmma {
 namespace {
@@ -46,9 +46,8 @@ class WeightReader : public ByteDecoder<kCodes> {
 
 template <ByteCodes kCodes, int kTileM>
 BITROOF_DEVICE void sum_integers(const Block& block, const WeightReader<kCodes, kTileM>& reader,
-                                 Cursor& cursor, float (&sums)[kTileM / 2]) {
+                                 Cursor& cursor, int (&sums)[kTileM / 2]) {
   const Layout& layout = block.layout;
-  int exact[kTileM / 2] = {};
   HeldStage<kTileM> held(block);
 #pragma unroll 1
   for (int step = block.first_step; step < block.end_step; ++step) {
@@ -63,7 +62,7 @@ BITROOF_DEVICE void sum_integers(const Block& block, const WeightReader<kCodes, 
       for (int i = 0; i < 2; ++i) reader.read(stage, unit + i, weights[i]);
       ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < 2; ++i) ptx::wgmma_int8(exact, weights[i], x + 2 * (unit + i));
+      for (int i = 0; i < 2; ++i) ptx::wgmma_int8(sums, weights[i], x + 2 * (unit + i));
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
       if (unit == 0) held.release(layout);
@@ -73,16 +72,21 @@ BITROOF_DEVICE void sum_integers(const Block& block, const WeightReader<kCodes, 
   }
   ptx::wgmma_wait<0>();
   held.release(layout);
-#pragma unroll
-  for (int i = 0; i < kTileM / 2; ++i) sums[i] = static_cast<float>(kept(exact[i]));
+  for (int& sum : sums) ptx::pin(sum);
 }
 
-// The scales of the thread's two rows for each stage. The four lanes of a quad load and convert
-// four stages at a time, one batch ahead, and pass them round.
+// A grouped weight's scales, for the thread's two rows and each stage. The four lanes of a quad
+// load and convert four stages at a time, one batch ahead, and pass them round.
 class StageScales {
  public:
-  BITROOF_DEVICE StageScales(const Weight& w, const Block& block, const uint32_t (&rows)[2])
-      : pending_(block.layout.factors, rows) {
+  BITROOF_DEVICE StageScales(const Weight& w, const Block& block, uint32_t tile)
+      : pending_(block.layout.factors, {0, 0}) {
+    if (!is_grouped(w)) return;
+    const int first = tile_at(tile, block.layout).n;
+    const auto row = [&](int i) -> uint32_t {
+      return min(first + own_row(i), static_cast<int>(w.n) - 1);
+    };
+    pending_ = PendingAffines<2>(block.layout.factors, {row(0), row(1)});
     request(w, block, block.first_step);
   }
 
@@ -93,11 +97,6 @@ class StageScales {
       request(w, block, step + 4);
     }
     for (int i = 0; i < 2; ++i) scales[i] = __shfl_sync(kAllLanes, batch_[i], index, 4);
-  }
-
-  // For a weight with one scale a row.
-  BITROOF_DEVICE void get_only(const Weight& w, float (&scales)[2]) const {
-    pending_.get_scales(w, scales);
   }
 
  private:
@@ -115,12 +114,13 @@ class StageScales {
 // scale if that changes along K. One warpgroup adds while the other multiplies.
 template <ByteCodes kCodes, int kTileM>
 BITROOF_DEVICE void sum_fp8(const Weight& w, const Block& block,
-                            const WeightReader<kCodes, kTileM>& reader, StageScales& stage_scales,
+                            const WeightReader<kCodes, kTileM>& reader, uint32_t tile,
                             Cursor& cursor, float (&sums)[kTileM / 2]) {
   constexpr bool kE5m2 = kCodes == ByteCodes::kE5m2;
   constexpr int kRows = promoted_rows(kTileM);
   const Layout& layout = block.layout;
   HeldStage<kTileM> held(block);
+  StageScales stage_scales(w, block, tile);
   uint32_t weights[kUnits][4];
   const auto enter_stage = [&] {
     ptx::barrier_wait(cursor.filled(block.barriers), cursor.lap);
@@ -128,8 +128,6 @@ BITROOF_DEVICE void sum_fp8(const Weight& w, const Block& block,
     for (int unit = 0; unit < kUnits; ++unit)
       reader.read(block.ring + cursor.slot * layout.stage_bytes, unit, weights[unit]);
   };
-#pragma unroll
-  for (float& sum : sums) sum = 0;
   enter_stage();
 #pragma unroll 1
   for (int step = block.first_step; step < block.end_step; ++step) {
@@ -139,14 +137,12 @@ BITROOF_DEVICE void sum_fp8(const Weight& w, const Block& block,
     for (int first = 0; first < kTileM; first += kRows) {
       float rough[kRows / 2];
       const uint64_t rows = x + first * kBoxBytes / 16;
-      if (layout.pingpong) asm volatile("bar.sync %0, 256;" ::"r"(8 + block.warp / 4) : "memory");
       ptx::wgmma_fence();
       ptx::wgmma_fp8<kE5m2, false>(rough, weights[0], rows);
 #pragma unroll
       for (int unit = 1; unit < kUnits; ++unit)
         ptx::wgmma_fp8<kE5m2, true>(rough, weights[unit], rows + 2 * unit);
       ptx::wgmma_commit();
-      if (layout.pingpong) asm volatile("bar.arrive %0, 256;" ::"r"(9 - block.warp / 4) : "memory");
       if (first == 0 && is_grouped(w)) stage_scales.get(w, block, step, scales);
       ptx::wgmma_wait<0>();
       if (first + kRows == kTileM) {
@@ -164,51 +160,6 @@ BITROOF_DEVICE void sum_fp8(const Weight& w, const Block& block,
   }
 }
 
-// A warpgroup's copy of x_scale for its tile, and behind that of the row sums.
-template <int kTileM, bool kHasRowSums>
-class InputFactors {
- public:
-  BITROOF_DEVICE explicit InputFactors(const Block& block)
-      : group_(block.warp / 4),
-        address_(block.table + block.layout.row_factor_offset +
-                 group_ * block.layout.row_factor_bytes) {}
-
-  BITROOF_DEVICE void request(const Problem& p, const Layout& layout, Tile tile) const {
-#pragma unroll
-    for (int first = 0; first < kTileM; first += kGroupThreads) {
-      const int row = min(first + static_cast<int>(threadIdx.x % kGroupThreads), kTileM - 1);
-      const int m = tile.m + min(row, tile.rows_m - 1);
-      ptx::copy_async<4>(address_ + 4 * row,
-                         static_cast<const float*>(p.x_scale.data) + m * p.x_scale.stride, 4);
-      if (kHasRowSums && layout.row_sums != nullptr)
-        ptx::copy_async<4>(address_ + 4 * (kTileM + row), layout.row_sums + m, 4);
-    }
-    ptx::commit_copies();
-  }
-
-  BITROOF_DEVICE void wait() const {
-    ptx::wait_for_copies<0>();
-    ptx::sync_warpgroup(group_);
-  }
-
-  // Calls update(sum, factor, which of the thread's rows of W) for every sum.
-  template <class Update>
-  BITROOF_DEVICE void apply(bool row_sums, float (&sums)[kTileM / 2], Update update) const {
-    const uint32_t own = address_ + (row_sums ? 4 * kTileM : 0) + 8 * lane_in_quad();
-#pragma unroll
-    for (int eighth = 0; eighth < kTileM / 8; ++eighth) {
-      const auto factors = ptx::shared_at<float2>(own + 32 * eighth);
-#pragma unroll
-      for (int j = 0; j < 4; ++j)
-        update(sums[4 * eighth + j], j % 2 == 0 ? factors.x : factors.y, j / 2);
-    }
-  }
-
- private:
-  int group_;
-  uint32_t address_;
-};
-
 // Adds lora_hidden · lora_upᵀ to the scaled sums. lora_up goes from memory straight to registers.
 template <class T, int kTileM>
 BITROOF_DEVICE void add_lora(const Matrix& up, const Block& block, Tile tile, Cursor& cursor,
@@ -222,6 +173,7 @@ BITROOF_DEVICE void add_lora(const Matrix& up, const Block& block, Tile tile, Cu
   }
   const int pairs_left = static_cast<int>(up.cols) / 2 - lane_in_quad();
   HeldStage<kTileM> held(block);
+  for (float& sum : sums) ptx::pin(sum);
 #pragma unroll 1
   for (int step = 0; step < layout.lora_steps; ++step, cursor.advance(layout)) {
     uint32_t words[kProducts][4];
@@ -244,71 +196,81 @@ BITROOF_DEVICE void add_lora(const Matrix& up, const Block& block, Tile tile, Cu
   for (float& sum : sums) ptx::pin(sum);
 }
 
+// The usual end of a tall tile, in one pass, which keeps all of the processor's units busy.
+template <class T, int kTileM, class Sum>
+BITROOF_DEVICE void finish_at_once(const Block& block, const TileFactors<kTileM>& factors,
+                                   const Sum (&sums)[kTileM / 2], bool is_last) {
+  const auto own = factors.of_thread();
+  const bool swapped = rows_are_swapped();
+  store_through_buffer<kTileM>(block, factors.tile(), InRows::own_pair(), is_last, [&](int eighth) {
+    float four[4];
+    own.finish(eighth, sums + 4 * eighth, four);
+    return uint2{in_order(Pairs<T>::make(four[0], four[2]), swapped),
+                 in_order(Pairs<T>::make(four[1], four[3]), swapped)};
+  });
+  factors.release();
+}
+
+// Returns whether the block goes on to another tile.
+template <int kTileM, class Sum>
+BITROOF_DEVICE bool finish_tile(const Problem& p, const Block& block,
+                                const TileFactors<kTileM>& factors, Cursor& cursor,
+                                const Sum (&sums)[kTileM / 2], bool is_last) {
+  const Layout& layout = block.layout;
+  const bool is_bf16 = p.y.dtype == BITROOF_BF16;
+  const bool shifts = std::is_integral_v<Sum> && layout.row_sums != nullptr && block.part == 0;
+  if constexpr (kTileM >= kTallTile) {
+    if (layout.buffered_rows > 0 && layout.lora_steps == 0 && !shifts) {
+      if (is_bf16) {
+        finish_at_once<Bf16>(block, factors, sums, is_last);
+      } else {
+        finish_at_once<F16>(block, factors, sums, is_last);
+      }
+      return !is_last;
+    }
+  }
+  const Tile tile = factors.tile();
+  const auto own = factors.of_thread();
+  float results[kTileM / 2];
+#pragma unroll
+  for (int i = 0; i < kTileM / 2; i += 4) {
+    limit_lookahead(i / 2);
+    own.finish(i / 4, sums + i, results + i);
+  }
+  if (shifts) factors.add_shifts(results);
+  factors.release();
+  if constexpr (kTileM >= kTallTile) {
+    if (layout.lora_steps > 0 && is_bf16)
+      add_lora<Bf16, kTileM>(p.lora_up, block, tile, cursor, results);
+    if (layout.lora_steps > 0 && !is_bf16)
+      add_lora<F16, kTileM>(p.lora_up, block, tile, cursor, results);
+  }
+  return store_tile<Finished, kTileM>(p, block, tile, {}, results, is_last);
+}
+
 template <ByteCodes kCodes, int kTileM>
 BITROOF_DEVICE void multiply_tiles(const Problem& p, const Block& block) {
   const Layout& layout = block.layout;
-  const Weight& w = p.w;
   WeightReader<kCodes, kTileM> reader(layout);
-  const InputFactors<kTileM, !is_fp8(kCodes)> input_factors(block);
-  Tile tile = tile_at(block.first_tile, layout);
+  const TileFactors<kTileM> factors(block);
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   reader.prepare(p, block.table, block.threads);
   if constexpr (traits_of(kCodes).table_bytes > 0) ptx::sync_first(block.threads);
 
-  if (is_fp8(kCodes) && layout.pingpong && block.warp >= 4)
-    asm volatile("bar.arrive 8, 256;" ::: "memory");
   Cursor cursor;
 #pragma unroll 1
-  for (uint32_t index = block.first_tile;; tile = tile_at(index, layout)) {
-    uint32_t rows[2];
-    for (int i = 0; i < 2; ++i) rows[i] = min(tile.n + own_row(i), static_cast<int>(w.n) - 1);
-    PendingBias<2> bias;
-    if (block.part == 0) bias.request(p, rows);
-    input_factors.request(p, layout, tile);
-
-    float sums[kTileM / 2];
-    float scales[2] = {1, 1};
+  for (uint32_t index = block.first_tile, lap = 0;; lap ^= 1) {
+    std::conditional_t<is_fp8(kCodes), float, int> sums[kTileM / 2] = {};
     if constexpr (is_fp8(kCodes)) {
-      StageScales stage_scales(w, block, rows);
-      sum_fp8(w, block, reader, stage_scales, cursor, sums);
-      if (!is_grouped(w)) stage_scales.get_only(w, scales);
-      input_factors.wait();
+      sum_fp8(p.w, block, reader, index, cursor, sums);
     } else {
-      PendingAffines<2> pending(layout.factors, rows);
-      pending.request(w, layout.factors, 0);
       sum_integers(block, reader, cursor, sums);
-      Affine affines[2];
-      pending.get(w, affines);
-      for (int i = 0; i < 2; ++i) scales[i] = affines[i].scale * reader.step;
-      input_factors.wait();
-      if (layout.row_sums != nullptr && block.part == 0) {
-        for (Affine& affine : affines) affine.shift += affine.scale * level_offset(w);
-        input_factors.apply(true, sums, [&](float& sum, float row_sum, int i) {
-          sum = sum * scales[i] + row_sum * affines[i].shift;
-        });
-        scales[0] = scales[1] = 1;
-      }
     }
-    const float biases[2] = {bias.get(p, 0), bias.get(p, 1)};
-    input_factors.apply(false, sums, [&](float& sum, float x_scale, int i) {
-      sum = sum * scales[i] * x_scale + biases[i];
-    });
-    if constexpr (kTileM >= kTallTile) {
-      if (layout.lora_steps > 0) {
-        for (float& sum : sums) ptx::pin(sum);
-        if (p.y.dtype == BITROOF_BF16) {
-          add_lora<Bf16, kTileM>(p.lora_up, block, tile, cursor, sums);
-        } else {
-          add_lora<F16, kTileM>(p.lora_up, block, tile, cursor, sums);
-        }
-      }
-    }
-    // The next tile's factors must not arrive before all have read these.
-    if (layout.buffered_rows == 0) input_factors.wait();
+    factors.wait(lap);
     index += layout.clusters;
-    const bool is_last = index >= layout.m_tiles * layout.n_tiles;
-    if (!store_tile<Finished, kTileM>(p, block, tile, {}, sums, is_last)) return;
+    if (!finish_tile(p, block, factors, cursor, sums, index >= layout.m_tiles * layout.n_tiles))
+      return;
   }
 }
 
@@ -316,8 +278,9 @@ template <ByteCodes kCodes, int kTileM>
 __global__ void __launch_bounds__(variant_of(kCodes, kTileM).max_threads(), 1)
     bytes_kernel(const __grid_constant__ Problem p, const __grid_constant__ Layout layout,
                  const __grid_constant__ Maps maps) {
-  run_block<kCodes, kTileM>(layout, maps,
-                            [&](const Block& block) { multiply_tiles<kCodes, kTileM>(p, block); });
+  run_block<kCodes, kTileM>(
+      layout, maps, [&](const Block& block) { multiply_tiles<kCodes, kTileM>(p, block); },
+      [&](const Block& block) { TileFactors<kTileM>(block).fetch_all(p); });
 }
 
 }  // namespace

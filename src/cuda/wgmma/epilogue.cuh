@@ -15,6 +15,10 @@ BITROOF_DEVICE int own_row(int i) {
   return 2 * Source::own_pair() + (i ^ static_cast<int>(rows_are_swapped()));
 }
 
+BITROOF_DEVICE uint32_t in_order(uint32_t pair, bool swapped) {
+  return ptx::permute(pair, pair, swapped ? 0x1032 : 0x3210);
+}
+
 // As a TileWriter's type: y's dtype is known only at run time, and the sums already hold the bias.
 struct Finished {};
 
@@ -41,7 +45,7 @@ class TileWriter {
     } else {
       both = Pairs<T>::make(sums[j] + bias_[0], sums[2 + j] + bias_[1]);
     }
-    return ptx::permute(both, both, swapped_ ? 0x1032 : 0x3210);
+    return in_order(both, swapped_);
   }
 
   BITROOF_DEVICE void store_pairs(const Problem& p, int eighth, const float* sums) const {
@@ -73,10 +77,10 @@ class TileWriter {
 
 // All blocks finish their tiles together, and L2 takes microseconds to absorb them. So each
 // warpgroup leaves its results in a buffer, which the copy engine drains during the next tile.
-template <class T, int kTileM>
-BITROOF_DEVICE void store_through_buffer(const Problem& p, const Block& block, Tile tile,
-                                         const TileWriter<T>& writer, int pair,
-                                         const float (&sums)[kTileM / 2]) {
+// results(eighth) gives the thread's two pairs of 16-bit results.
+template <int kTileM, class Results>
+BITROOF_DEVICE void store_through_buffer(const Block& block, Tile tile, int pair, bool is_last,
+                                         Results results) {
   const int group = block.warp / 4;
   const int capacity = block.layout.buffered_rows;
   const uint32_t buffer = block.table + block.layout.buffer_offset + group * capacity * kBoxBytes;
@@ -93,11 +97,9 @@ BITROOF_DEVICE void store_through_buffer(const Problem& p, const Block& block, T
     const uint32_t place = own_place + filled * kBoxBytes;
 #pragma unroll
     for (int eighth = 0; eighth < kStoredRows / 8; ++eighth) {
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        ptx::shared_at<uint32_t>((place ^ 16 * j) + (8 * eighth + j) * kBoxBytes) =
-            writer.pair(p, sums + first / 2 + 4 * eighth, j);
-      }
+      const uint2 pairs = results(first / 8 + eighth);
+      ptx::shared_at<uint32_t>(place + 8 * eighth * kBoxBytes) = pairs.x;
+      ptx::shared_at<uint32_t>((place ^ 16) + (8 * eighth + 1) * kBoxBytes) = pairs.y;
     }
     filled += kStoredRows;
     if (filled < capacity && first + kStoredRows < kTileM) continue;
@@ -113,6 +115,7 @@ BITROOF_DEVICE void store_through_buffer(const Problem& p, const Block& block, T
     ptx::commit_stored_boxes();
     filled = 0;
   }
+  if (is_last) ptx::wait_for_stored_boxes();
 }
 
 // The blocks of a cluster deal out each warp's runs of eight rows of x in turn. Each sends its
@@ -187,8 +190,9 @@ BITROOF_DEVICE bool store_tile(const Problem& p, const Block& block, Tile tile,
   const TileWriter<T> writer(p, tile, bias, Source::own_pair());
   if constexpr (kTileM >= kTallTile) {
     if (block.layout.buffered_rows > 0) {
-      store_through_buffer<T, kTileM>(p, block, tile, writer, Source::own_pair(), sums);
-      if (is_last) ptx::wait_for_stored_boxes();
+      store_through_buffer<kTileM>(block, tile, Source::own_pair(), is_last, [&](int eighth) {
+        return uint2{writer.pair(p, sums + 4 * eighth, 0), writer.pair(p, sums + 4 * eighth, 1)};
+      });
       return !is_last;
     }
   }

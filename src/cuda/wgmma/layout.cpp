@@ -44,11 +44,13 @@ void lay_out_shared_memory(const Shape& shape, const Schedule& schedule, Layout&
           : round_up(variant.tile_m / 8, layout.split) * groups * kGroupThreads * 16;
   layout.buffer_offset =
       variant.codes.table_bytes + std::max(layout.stages * layout.stage_bytes, sum_bytes);
-  layout.row_factor_offset = layout.buffer_offset + groups * layout.buffered_rows * kBoxBytes;
-  if (shape.quantized) layout.row_factor_bytes = (shape.has_row_sums ? 8 : 4) * variant.tile_m;
-  layout.barrier_offset = layout.row_factor_offset + groups * layout.row_factor_bytes;
+  layout.factor_offset = layout.buffer_offset + groups * layout.buffered_rows * kBoxBytes;
+  const int plain_factors = 16 + 4 * variant.tile_m + 8 * layout.tile_n;
+  const int shift_factors = shape.has_row_sums ? 4 * (variant.tile_m + layout.tile_n) : 0;
+  layout.barrier_offset =
+      layout.factor_offset + (shape.quantized ? plain_factors + shift_factors : 0);
   layout.shared_bytes =
-      layout.barrier_offset + 8 * (2 * layout.stages + groups * kGroupThreads / 32);
+      layout.barrier_offset + 8 * (2 * layout.stages + groups * kGroupThreads / 32 + 2);
 }
 
 }  // namespace

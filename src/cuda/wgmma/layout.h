@@ -23,7 +23,7 @@ inline constexpr std::array kTileHeights{16, 32, 64, 96, 112, 128, 160, 192, 224
 
 constexpr bool has_tile(Instance instance, int tile_m) {
   const bool lacks_registers =
-      traits_of(instance.codes).bits == 0 && instance.span == 16 && tile_m == 128;
+      traits_of(instance.codes).bits == 0 && instance.span != 0 && tile_m == 128;
   if (lacks_registers) return false;
   return instance.common || (tile_m & (tile_m - 1)) == 0;
 }
@@ -54,13 +54,14 @@ struct Variant {
     return sum_rows > 64 ? 3 : 4;
   }
 
-  // One warp issues the copies. The tallest tiles need its registers, which only a whole warpgroup
-  // can give up.
+  // One warp issues the copies, and for quantized x a second fetches factors. The tallest tiles
+  // need their registers, which only a whole warpgroup can give up.
   [[nodiscard]] BITROOF_HOST_DEVICE constexpr bool moves_registers() const {
     return sum_rows > 128;
   }
   [[nodiscard]] BITROOF_HOST_DEVICE constexpr int loader_threads() const {
-    return moves_registers() ? kGroupThreads : 32;
+    if (moves_registers()) return kGroupThreads;
+    return x_bytes == 1 ? 64 : 32;
   }
   [[nodiscard]] BITROOF_HOST_DEVICE constexpr int max_threads() const {
     return max_groups() * kGroupThreads + loader_threads();
@@ -98,8 +99,9 @@ BITROOF_HOST_DEVICE constexpr Variant variant_of(ByteCodes codes, int tile_m) {
 }
 
 // Offsets are bytes of shared memory. The decoder's table comes first, then the ring of stages,
-// then for each warpgroup its buffered rows of y, then for each its factors of x's rows, then the
-// ring's barriers, then one for each warp's split sums. A stage holds x, then codes.
+// then for each warpgroup its buffered rows of y, then the TileFactors of quantized x. The barriers
+// follow: the ring's, one for each warp's split sums, and two for the factors. A stage holds x,
+// then codes.
 struct Layout {
   // If `paired` is 1, a cluster of two blocks takes two neighbours along N, which count as one
   // tile, and each fetches half of their x.
@@ -119,14 +121,13 @@ struct Layout {
   Divisor by_parts;
   int steps;       // stages of K in all
   int lora_steps;  // stages that follow them, each with only a box of lora_hidden
-  int pingpong;
   int stages;      // in the ring
   int code_bytes;  // of one row in one stage
   int code_pitch;
   int stage_bytes;
   int buffered_rows;
   int buffer_offset;
-  int row_factor_offset, row_factor_bytes;
+  int factor_offset;
   int barrier_offset;
   int shared_bytes;
   // y has the kernel's 16-bit dtype, and neighbours along N can be stored together. Other outputs,

@@ -54,6 +54,14 @@ BITROOF_DEVICE uint32_t sums_barrier(const Block& block, uint32_t warp) {
   return block.barriers + (2 * block.layout.stages + warp) * ptx::kBarrierBytes;
 }
 
+BITROOF_DEVICE uint32_t factors_filled(const Block& block) {
+  return sums_barrier(block, block.threads / kWarpSize);
+}
+
+BITROOF_DEVICE uint32_t factors_free(const Block& block) {
+  return factors_filled(block) + ptx::kBarrierBytes;
+}
+
 // Frees each stage for the loader, or for both loaders of a pair, once the products that read it
 // end.
 template <int kTileM>
@@ -162,29 +170,37 @@ BITROOF_DEVICE void load_tiles(const Block& block) {
     ptx::barrier_wait(cursor.free(block.barriers), cursor.lap ^ 1);
 }
 
-// The whole of a kernel: sets up the barriers, and sends all but the loader to multiply(block).
-template <auto kCodes, int kTileM, class Source = InRows, class Multiply>
-BITROOF_DEVICE void run_block(const Layout& layout, const Maps& maps, Multiply multiply) {
+// The whole of a kernel: sets up the barriers, sends the warpgroups to multiply(block), one warp to
+// load, and the next to assist(block).
+template <auto kCodes, int kTileM, class Source = InRows, class Multiply,
+          class Assist = std::nullptr_t>
+BITROOF_DEVICE void run_block(const Layout& layout, const Maps& maps, Multiply multiply,
+                              Assist assist = nullptr) {
+  constexpr bool kAssists = !std::is_null_pointer_v<Assist>;
   constexpr Variant kVariant = variant_of(kCodes, kTileM);
   extern __shared__ __align__(1024) uint4 shared_memory[];
   const uint32_t table = ptx::shared_address(shared_memory);
   const int warp = warp_index();
   const uint32_t paired = kTileM >= kTallTile ? layout.paired : 0;
-  const uint32_t first_tile = layout.by_parts.divide(blockIdx.x >> paired);
-  const auto part = static_cast<int>((blockIdx.x >> paired) - first_tile * layout.parts);
-  const Block block{
-      .layout = layout,
-      .maps = maps,
-      .table = table,
-      .ring = table + kVariant.codes.table_bytes,
-      .barriers = table + layout.barrier_offset,
-      .threads = layout.tile_n * (kGroupThreads / kGroupRows),
-      .warp = warp,
-      .first_tile = first_tile,
-      .part = part,
-      .first_step = static_cast<int>(layout.by_parts.divide(part * layout.steps)),
-      .end_step = static_cast<int>(layout.by_parts.divide((part + 1) * layout.steps))};
-  __builtin_assume(block.first_step < block.end_step);
+  const auto block_at = [&](uint32_t index) {
+    const uint32_t first_tile = layout.by_parts.divide(index >> paired);
+    const auto part = static_cast<int>((index >> paired) - first_tile * layout.parts);
+    const Block block{
+        .layout = layout,
+        .maps = maps,
+        .table = table,
+        .ring = table + kVariant.codes.table_bytes,
+        .barriers = table + layout.barrier_offset,
+        .threads = layout.tile_n * (kGroupThreads / kGroupRows),
+        .warp = warp,
+        .first_tile = first_tile,
+        .part = part,
+        .first_step = static_cast<int>(layout.by_parts.divide(part * layout.steps)),
+        .end_step = static_cast<int>(layout.by_parts.divide((part + 1) * layout.steps))};
+    __builtin_assume(block.first_step < block.end_step);
+    return block;
+  };
+  const Block block = block_at(blockIdx.x);
   const int warps = block.threads / kWarpSize;
   if (warp < layout.stages && ptx::elect_one_lane()) {
     for (Cursor cursor{warp}; cursor.slot < layout.stages;
@@ -195,18 +211,29 @@ BITROOF_DEVICE void run_block(const Layout& layout, const Maps& maps, Multiply m
   }
   if (layout.split > 1 && warp < warps && ptx::elect_one_lane())
     ptx::barrier_init(sums_barrier(block, warp), 1);
+  if (kAssists && warp == warps && ptx::elect_one_lane()) {
+    ptx::barrier_init(factors_filled(block), kWarpSize);
+    ptx::barrier_init(factors_free(block), warps);
+  }
   __syncthreads();
   if (paired != 0) {
     ptx::cluster_arrive();
     ptx::cluster_wait();
   }
 
+  // An assistant gets more registers than the loader needs, where the sums can spare them.
+  constexpr int kSpare = kVariant.max_groups() == 2 ? 8 : 24;
+  constexpr int kFew = kAssists && kTileM * kVariant.max_groups() < 3 * 192 ? 32 + kSpare : 32;
+  constexpr int kMany = kVariant.max_groups() == 2 ? 232 : (512 - kFew) / 3;
   if (warp >= warps) {
-    if constexpr (kVariant.moves_registers()) ptx::lower_registers<32>();
+    if constexpr (kVariant.moves_registers()) ptx::lower_registers<kFew>();
     if (warp == warps && ptx::elect_one_lane()) load_tiles<kCodes, kTileM, Source>(block);
+    if constexpr (kAssists) {
+      // With values of its own, as any that it shared would leave the others' uniform registers.
+      if (warp == warps + 1) assist(block_at(__shfl_sync(kAllLanes, blockIdx.x, 0)));
+    }
   } else {
-    if constexpr (kVariant.moves_registers())
-      ptx::raise_registers<kVariant.max_groups() == 2 ? 232 : 160>();
+    if constexpr (kVariant.moves_registers()) ptx::raise_registers<kMany>();
     multiply(block);
   }
 }

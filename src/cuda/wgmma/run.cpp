@@ -6,7 +6,6 @@
 
 namespace bitroof::cuda {
 namespace wgmma {
-int g_pingpong = 0;
 namespace {
 
 BoxedMatrix code_boxes(const Weight& w, const Variant& variant, const Layout& layout) {
@@ -57,7 +56,6 @@ Status run_wgmma(const Problem& p, const Schedule& schedule, const Device& devic
   const Variant variant = variant_of(shape, schedule.tile_m);
   Layout layout = make_layout(shape, schedule);
   layout.factors = factor_layout(p.w);
-  layout.pingpong = g_pingpong && schedule.tile_n == 128;
   layout.lora_steps = static_cast<int>(ceil_div<int64_t>(2 * p.lora_up.cols, kBoxBytes));
   if (stores_directly(shape, schedule))
     layout.clusters =

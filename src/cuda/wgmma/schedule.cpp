@@ -39,7 +39,7 @@ int choose_stages(const Shape& shape, Schedule schedule, const Device& device) {
   const Layout layout = make_layout(shape, schedule);
   const int together = load_for(shape, schedule, layout, device, 0).together;
   const int wanted = layout.code_bytes >= 128 && together * layout.tile_n == kGroupRows ? 6 : 4;
-  const int spare = shape.traits().table_bytes + groups_of(schedule) * layout.row_factor_bytes +
+  const int spare = shape.traits().table_bytes + layout.barrier_offset - layout.factor_offset +
                     256 + kReservedSharedBytes;
   for (int resident = together;; --resident) {
     const int fitting = (device.processor_shared_bytes / resident - spare) / layout.stage_bytes;
