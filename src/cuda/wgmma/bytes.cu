@@ -229,15 +229,16 @@ BITROOF_DEVICE bool finish_tile(const Problem& p, const Block& block,
       return !is_last;
     }
   }
-  const Tile tile = factors.tile();
   const auto own = factors.of_thread();
   float results[kTileM / 2];
 #pragma unroll
   for (int i = 0; i < kTileM / 2; i += 4) {
-    limit_lookahead(i / 2);
+    // The assembler would otherwise load all the scales first, and spill.
+    if (kTileM >= kTallTile && i > 0 && i % 32 == 0) ptx::sync_warpgroup(block.warp / 4);
     own.finish(i / 4, sums + i, results + i);
   }
   if (shifts) factors.add_shifts(results);
+  const Tile tile = factors.tile();
   factors.release();
   if constexpr (kTileM >= kTallTile) {
     if (layout.lora_steps > 0 && is_bf16)

@@ -50,6 +50,15 @@ struct Block {
   int first_step, end_step;
 };
 
+// A copy that the compiler keeps in uniform registers, rather than work it out in the inner loop.
+BITROOF_DEVICE Block made_uniform(Block block) {
+  const auto share = [](auto&... values) { ((values = __shfl_sync(kAllLanes, values, 0)), ...); };
+  share(block.barriers, block.threads, block.first_tile, block.part, block.first_step,
+        block.end_step);
+  __builtin_assume(block.first_step < block.end_step);
+  return block;
+}
+
 BITROOF_DEVICE uint32_t sums_barrier(const Block& block, uint32_t warp) {
   return block.barriers + (2 * block.layout.stages + warp) * ptx::kBarrierBytes;
 }
@@ -182,25 +191,21 @@ BITROOF_DEVICE void run_block(const Layout& layout, const Maps& maps, Multiply m
   const uint32_t table = ptx::shared_address(shared_memory);
   const int warp = warp_index();
   const uint32_t paired = kTileM >= kTallTile ? layout.paired : 0;
-  const auto block_at = [&](uint32_t index) {
-    const uint32_t first_tile = layout.by_parts.divide(index >> paired);
-    const auto part = static_cast<int>((index >> paired) - first_tile * layout.parts);
-    const Block block{
-        .layout = layout,
-        .maps = maps,
-        .table = table,
-        .ring = table + kVariant.codes.table_bytes,
-        .barriers = table + layout.barrier_offset,
-        .threads = layout.tile_n * (kGroupThreads / kGroupRows),
-        .warp = warp,
-        .first_tile = first_tile,
-        .part = part,
-        .first_step = static_cast<int>(layout.by_parts.divide(part * layout.steps)),
-        .end_step = static_cast<int>(layout.by_parts.divide((part + 1) * layout.steps))};
-    __builtin_assume(block.first_step < block.end_step);
-    return block;
-  };
-  const Block block = block_at(blockIdx.x);
+  const uint32_t first_tile = layout.by_parts.divide(blockIdx.x >> paired);
+  const auto part = static_cast<int>((blockIdx.x >> paired) - first_tile * layout.parts);
+  const Block block{
+      .layout = layout,
+      .maps = maps,
+      .table = table,
+      .ring = table + kVariant.codes.table_bytes,
+      .barriers = table + layout.barrier_offset,
+      .threads = layout.tile_n * (kGroupThreads / kGroupRows),
+      .warp = warp,
+      .first_tile = first_tile,
+      .part = part,
+      .first_step = static_cast<int>(layout.by_parts.divide(part * layout.steps)),
+      .end_step = static_cast<int>(layout.by_parts.divide((part + 1) * layout.steps))};
+  __builtin_assume(block.first_step < block.end_step);
   const int warps = block.threads / kWarpSize;
   if (warp < layout.stages && ptx::elect_one_lane()) {
     for (Cursor cursor{warp}; cursor.slot < layout.stages;
@@ -229,12 +234,11 @@ BITROOF_DEVICE void run_block(const Layout& layout, const Maps& maps, Multiply m
     if constexpr (kVariant.moves_registers()) ptx::lower_registers<kFew>();
     if (warp == warps && ptx::elect_one_lane()) load_tiles<kCodes, kTileM, Source>(block);
     if constexpr (kAssists) {
-      // With values of its own, as any that it shared would leave the others' uniform registers.
-      if (warp == warps + 1) assist(block_at(__shfl_sync(kAllLanes, blockIdx.x, 0)));
+      if (warp == warps + 1) assist(block);
     }
   } else {
     if constexpr (kVariant.moves_registers()) ptx::raise_registers<kMany>();
-    multiply(block);
+    multiply(kAssists ? made_uniform(block) : block);
   }
 }
 

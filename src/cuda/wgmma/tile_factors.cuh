@@ -76,7 +76,6 @@ class TileFactors {
     const float own[2] = {shift(0), shift(1)};
 #pragma unroll
     for (int i = 0; i < kTileM / 2; ++i) {
-      if (i % 2 == 0) limit_lookahead(i / 2);
       const int row = 4 * (i / 4 * 8 + 2 * lane_in_quad() + i % 2);
       results[i] += ptx::shared_at<float>(row_sums() + row) *
                     ptx::shared_at<float>(x_scales() + row) * own[i / 2 % 2];
