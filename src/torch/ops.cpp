@@ -54,7 +54,7 @@ struct CallArguments {
   WeightArguments weight;
   int32_t activations = BITROOF_ACTIVATIONS_FLOAT;
   int32_t input_act = BITROOF_INPUT_ACT_NONE;
-  Tensor x_scale{};
+  Tensor x_scale;
 };
 
 CallArguments take_call(Stack& stack) {
