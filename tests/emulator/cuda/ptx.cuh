@@ -22,6 +22,8 @@ inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 namespace ptx {
 
+inline constexpr bool kIsHopper = false;
+
 // ---- Registers
 
 template <class Value>
@@ -102,6 +104,11 @@ void copy_async(uint32_t to, const void* from, int bytes) {
   if (has_async_copies()) return;
   commit_copies();
   wait_for_copies<0>();
+}
+
+template <int kSize>
+void copy_async_if(bool wanted, uint32_t to, const void* from) {
+  if (wanted) emulator::start_copy(to, from, kSize, kSize);
 }
 
 // ---- Tensor cores
