@@ -86,6 +86,10 @@ Status make_plan(const Backend& backend, const Device& device, const Problem& pr
   if (!best) return explain_no_plan(problem, scratch_limit, only_kernel);
   plan = *best;
   if (plan.scratch_bytes > 0) plan.scratch_bytes += kAlignmentSlack;
+  // A search among slabs can end elsewhere under a lower limit, such as the plan's own scratch.
+  const bool in_slabs = plan.staged_rows > 0 && plan.staged_rows < problem.x.rows;
+  if (in_slabs && plan.scratch_bytes < scratch_limit)
+    return make_plan(backend, device, problem, plan.scratch_bytes, only_kernel, plan);
   return BITROOF_OK;
 }
 

@@ -67,8 +67,7 @@ std::optional<Plan> plan_in_place(const Kernel& kernel, const Device& device,
 }
 
 // Tries ever shorter slabs, which may fill a GPU's last wave better or leave the kernel more
-// scratch. The search looks a fixed number of slabs past the best, so the plan's own scratch, given
-// as the limit, leads to the same plan.
+// scratch.
 std::optional<Plan> plan_staged(const Backend& backend, const Kernel& kernel, const Device& device,
                                 const Problem& problem, int64_t limit,
                                 const std::optional<Plan>& rival) {
