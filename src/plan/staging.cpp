@@ -91,7 +91,8 @@ std::optional<Plan> plan_staged(const Backend& backend, const Kernel& kernel, co
         (plan->cost_us + prepare_us + kSlabUs) * static_cast<double>(ceil_div(all, rows));
     since_best = !best || plan->cost_us < best->cost_us ? 0 : since_best + 1;
     keep_cheaper(best, plan);
-    if (rival && best && best->cost_us > kHopeless * rival->cost_us) break;
+    const bool has_room = 4 * bytes <= limit;  // else the kernel may have been short of scratch
+    if (has_room && rival && best && best->cost_us > kHopeless * rival->cost_us) break;
     if (plan->schedule.scratch_bytes == 0 && (rows == all || since_best >= kLookahead)) break;
   }
   return best;
