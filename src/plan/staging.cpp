@@ -67,8 +67,7 @@ std::optional<Plan> plan_in_place(const Kernel& kernel, const Device& device,
 }
 
 // Tries ever shorter slabs, which may fill a GPU's last wave better or leave the kernel more
-// scratch. The search looks a fixed number of slabs past the best, so the plan's own scratch, given
-// as the limit, leads to the same plan.
+// scratch.
 std::optional<Plan> plan_staged(const Backend& backend, const Kernel& kernel, const Device& device,
                                 const Problem& problem, int64_t limit,
                                 const std::optional<Plan>& rival) {
@@ -92,7 +91,8 @@ std::optional<Plan> plan_staged(const Backend& backend, const Kernel& kernel, co
         (plan->cost_us + prepare_us + kSlabUs) * static_cast<double>(ceil_div(all, rows));
     since_best = !best || plan->cost_us < best->cost_us ? 0 : since_best + 1;
     keep_cheaper(best, plan);
-    if (rival && best && best->cost_us > kHopeless * rival->cost_us) break;
+    const bool has_room = 4 * bytes <= limit;  // else the kernel may have been short of scratch
+    if (has_room && rival && best && best->cost_us > kHopeless * rival->cost_us) break;
     if (plan->schedule.scratch_bytes == 0 && (rows == all || since_best >= kLookahead)) break;
   }
   return best;
