@@ -19,7 +19,6 @@ from bitroof.hosts.weights import (
     Arguments,
     as_vector,
     constant,
-    one,
     row_scales,
 )
 from bitroof.layout import (
@@ -49,7 +48,7 @@ __all__ = [
 _HOST = Host("orbitquant", "orbitquant", ("0.15",))
 _patches = Patches()
 _PACKAGE = "orbitquant_packed_matmul"
-_SLAB_ELEMENTS = 1 << 22
+_SLAB_ELEMENTS = 1 << 24
 
 
 def supports_device(device_type: str) -> bool:
@@ -173,19 +172,15 @@ def _levels(x: Tensor, name: str, codes: Tensor) -> Tensor:
     return levels
 
 
-def _look_up(
-    indices: Tensor, bits: int, table: Tensor, norms: Tensor | None, dtype: torch.dtype
-) -> Tensor:
-    """`norms * table[indices]`. Rows of indices are a codebook weight, which the core expands."""
-    k, rows = indices.shape[-1] * 8 // bits, indices.reshape(-1, indices.shape[-1])
-    step = slab_rows(k, _SLAB_ELEMENTS)
-    scale = constant(one, rows).expand(len(rows), 1) if norms is None else norms.reshape(-1, 1)
-    out = rows.new_empty((len(rows), k), dtype=dtype)
-    for start in range(0, len(rows), step):
-        own = slice(start, start + step)
-        text = layout_text(len(out[own]), k, bits, TABLE, 1)
-        out[own] = ops.call(ops.dequantize, text, rows[own], scale[own], None, table)
-    return out.view(*indices.shape[:-1], k)
+def _expand_nibbles(packed: Tensor, levels: Tensor) -> Tensor:
+    """The int8 level of each index, looked up two at a time."""
+    pairs = torch.stack(torch.broadcast_tensors(levels, levels[:, None]), -1).view(torch.int16)
+    rows = packed.reshape(-1, packed.shape[-1])
+    step = slab_rows(rows.shape[1], _SLAB_ELEMENTS // 2)
+    codes = rows.new_empty(rows.shape, dtype=torch.int16)
+    for source, target in zip(rows.split(step), codes.split(step), strict=True):
+        torch.index_select(pairs.view(-1), 0, source.int().view(-1), out=target.view(-1))
+    return codes.view(torch.int8).view(*packed.shape[:-1], 2 * packed.shape[-1])
 
 
 def _integer_product(
@@ -240,9 +235,7 @@ def matmul_packed_w4a4_int8(
         (out_features, in_features),
         tiles.TRANSPOSED if weight_k_major else tiles.ROWS,
     )
-    codes = _look_up(
-        x.contiguous(), 4, _levels(x, "activation_codes", activation_codes), None, torch.int8
-    )
+    codes = _expand_nibbles(x, _levels(x, "activation_codes", activation_codes))
     x_scale = norms.reshape(*x.shape[:-1], 1) * (activation_scale * weight_scale)
     return _integer_product(codes, x_scale, weight, bias, output_dtype)
 
@@ -309,8 +302,14 @@ def quantize_activations_cpu(
     indices, norms = _quantize(
         x, (permutation, signs), boundaries, levels, eps, inv_sqrt_block, block_size
     )
-    table = torch.nn.functional.pad(centroids, (0, 256 - count))
-    return _look_up(indices, 8, table, norms, x.dtype)
+    # The indices and norms are a codebook weight, which the core can expand.
+    k, table = x.shape[-1], torch.nn.functional.pad(centroids, (0, 256 - count))
+    out = x.new_empty(x.shape)
+    slabs = (each.reshape(-1, each.shape[-1]) for each in (indices, norms, out))
+    for codes, scale, target in zip(*(each.split(slab_rows(k)) for each in slabs), strict=True):
+        text = layout_text(len(codes), k, 8, TABLE, 1)
+        target.copy_(ops.call(ops.dequantize, text, codes, scale, None, table))
+    return out
 
 
 def quantize_activations_packed_w4(

@@ -20,7 +20,6 @@ from bitroof.hosts.weights import (
     Arguments,
     byte_weight,
     constant,
-    one,
 )
 from bitroof.layout import E4M3, FLOAT_DTYPES, TABLE, UNSIGNED, layout_text, slab_rows
 
@@ -178,6 +177,10 @@ def pack_fp8_marlin(
     return packed
 
 
+def _one(device: torch.device) -> Tensor:
+    return torch.ones(1, device=device)
+
+
 def _qbytes_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     dtype = scales.dtype
     if dtype == torch.float64:
@@ -185,11 +188,11 @@ def _qbytes_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None
         return _qbytes_linear(x, codes, scales.float(), bias).double()
     if scales.ndim == 2 and scales.shape[1] != 1:  # a weight that was quantized along K
         x = x.float() * scales.reshape(-1)
-        return _qbytes_linear(x, codes, constant(one, x), bias).to(dtype)
+        return _qbytes_linear(x, codes, constant(_one, x), bias).to(dtype)
     weight = byte_weight(codes, scales, 0, ("B", "scales"))
     if x.dtype != torch.int8 or codes.dtype != torch.int8:
         return run_plain_linear(x if x.dtype == dtype else x.to(dtype), bias, weight)
-    steps = FLOAT, NO_INPUT_ACT, constant(one, x).expand(*x.shape[:-1], 1)
+    steps = FLOAT, NO_INPUT_ACT, constant(_one, x).expand(*x.shape[:-1], 1)
     return run_linear(x, bias, dtype, None, *weight, *NO_MORE_TENSORS, *steps)
 
 

@@ -48,10 +48,6 @@ def constant(make: Callable[[torch.device], Tensor], like: Tensor) -> Tensor:
     return _constants[make, device]
 
 
-def one(device: torch.device) -> Tensor:
-    return torch.ones(1, device=device)
-
-
 def _fnuz_values(device: torch.device) -> Tensor:
     """Tables are finite, so the one NaN, which no quantizer writes, reads as zero."""
     codes = torch.arange(256, device=device).to(torch.uint8)
