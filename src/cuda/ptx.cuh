@@ -206,11 +206,13 @@ BITROOF_DEVICE void copy_async_if(bool wanted, uint32_t to, const void* from) {
                ".shared.global.L2::128B [%0], [%1], %2; }" ::"r"(to),     \
                "l"(from), "n"(kSize), "r"(static_cast<uint32_t>(wanted))  \
                : "memory")
+#if __CUDA_ARCH__ >= 800
   if constexpr (kSize == 16) {
     BITROOF_COPY("cg");
   } else {
     BITROOF_COPY("ca");
   }
+#endif
 #undef BITROOF_COPY
 }
 

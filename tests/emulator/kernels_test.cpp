@@ -6,6 +6,7 @@
 #include "cuda/byte_codes.h"
 #include "cuda/gemv/layout.h"
 #include "cuda/kernels.h"
+#include "cuda/many_rows/layout.h"
 #include "cuda/tiled/kernels.h"
 #include "cuda_devices.h"
 #include "layouts.h"
@@ -166,9 +167,27 @@ Schedule check(const Kernel& kernel, const Device& device, const Case& call,
   return schedule.value_or(Schedule{});
 }
 
+// Runs one whole tile of the many-row kernel, whatever the planner would choose.
+void check_tile(int variant, Format format, int32_t dtype, int architecture, Random& random) {
+  static Schedule forced;
+  const cuda::many_rows::TileShape& tile = cuda::many_rows::kTileShapes.at(variant);
+  if (architecture < 80 && tile.needs_async_copies()) return;
+  forced = {.variant = variant, .tile_m = tile.m, .tile_n = tile.n, .blocks = 1};
+  const Kernel kernel{"one tile",
+                      [](const Problem&, const Device&, int64_t) { return std::optional(forced); },
+                      cuda::run_many_rows};
+  Device device = small_gpu(architecture);
+  device.block_shared_bytes = 128 << 10;
+  SCOPED_TRACE(testing::Message() << "tile " << variant);
+  const int64_t k = tile.stages * tile.columns + random.between(1, tile.columns);
+  check(
+      kernel, device,
+      Case(format, dtype, tile.m - random.between(0, 3), tile.n - random.between(0, 4), k, random));
+}
+
 class EachInstance : public testing::TestWithParam<size_t> {
  protected:
-  // Turing has the other ring, and no bf16.
+  // Turing copies through registers, and has no bf16.
   void check_on_two_gpus(const Kernel& kernel, int64_t m, int64_t n, int64_t k) {
     check(kernel, small_gpu(86), make_case(BITROOF_BF16, m, n, k));
     check(kernel, small_gpu(75), make_case(BITROOF_F16, m, n, k));
@@ -194,8 +213,13 @@ TEST_P(EachInstance, FewRows) {
 TEST_P(EachInstance, ManyRows) {
   check_on_two_gpus(kManyRows, random.between(1, 32), random.between(129, 140),
                     random.between(513, 700));
-  check_on_two_gpus(kManyRows, random.between(100, 128), 4 * random.between(50, 64),
-                    random.between(129, 200));
+  const cuda::Instance instance = cuda::kInstances[GetParam()];
+  for (int tile = 0; tile < std::ssize(cuda::many_rows::kTileShapes); ++tile) {
+    if (!cuda::many_rows::has_tile(instance, tile)) continue;
+    check_tile(tile, format_of(instance, random), random.pick({BITROOF_F16, BITROOF_BF16}), 86,
+               random);
+    check_tile(tile, format_of(instance, random), BITROOF_F16, 75, random);
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Emulated, EachInstance,
@@ -213,11 +237,28 @@ TEST(Emulated, MultipliesQuantizedInputs) {
         Format{BITROOF_CODE_SIGNED, 1}, Format{BITROOF_CODE_E4M3, 8},
         Format{BITROOF_CODE_E4M3, 8, 128}, Format{BITROOF_CODE_E5M2, 8}}) {
     const bool fp8 = format.code_type == BITROOF_CODE_E4M3 || format.code_type == BITROOF_CODE_E5M2;
-    for (const int64_t m :
-         {random.between(1, 16), random.between(33, 64), random.between(100, 128)}) {
-      const Case call(format, fp8 ? BITROOF_E4M3 : BITROOF_I8, m, random.between(200, 256),
+    for (const int64_t m : {random.between(1, 16), random.between(33, 70)}) {
+      const Case call(format, fp8 ? BITROOF_E4M3 : BITROOF_I8, m, random.between(129, 140),
                       random.between(257, 400), random);
       check(kManyRows, small_gpu(fp8 || random.one_in(2) ? 89 : 75), call);
+    }
+  }
+}
+
+TEST(Emulated, MultipliesQuantizedInputsInEveryTile) {
+  using cuda::ByteCodes;
+  Random random(8);
+  for (const auto& [codes, format] : {std::pair{ByteCodes::kInt8, kInt8},
+                                      {ByteCodes::kE4m3, {BITROOF_CODE_E4M3, 8, 128}},
+                                      {ByteCodes::kE5m2, {BITROOF_CODE_E5M2, 8}},
+                                      {ByteCodes::kLevels2, {BITROOF_CODE_SIGNED, 2}},
+                                      {ByteCodes::kLevels3, {BITROOF_CODE_TABLE, 3}},
+                                      {ByteCodes::kLevels4, {BITROOF_CODE_TABLE, 4}},
+                                      {ByteCodes::kLevelsAnyWidth, {BITROOF_CODE_TABLE, 7}}}) {
+    for (int tile = 0; tile < std::ssize(cuda::many_rows::kTileShapes); ++tile) {
+      if (!cuda::many_rows::has_tile(codes, tile)) continue;
+      check_tile(tile, format, is_fp8(codes) ? BITROOF_E4M3 : BITROOF_I8, 89, random);
+      if (!is_fp8(codes)) check_tile(tile, format, BITROOF_I8, 75, random);
     }
   }
 }

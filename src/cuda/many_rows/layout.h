@@ -33,7 +33,7 @@ struct TileShape {
   [[nodiscard]] constexpr int threads() const { return m / warp_m * (n / warp_n) * 32; }
   // Otherwise copies pass through registers, which hold one step at best.
   [[nodiscard]] constexpr bool needs_async_copies() const {
-    return stages > 2 || warp_m > 64 || columns > 128 || (warp_n > 32 && columns > 64);
+    return stages > 2 || warp_m > 64 || columns > 128;
   }
   [[nodiscard]] constexpr int stage_bytes(int input_bits, int code_bits) const {
     return m * row_pitch(columns, input_bits) + n * row_pitch(columns, code_bits);
@@ -53,7 +53,6 @@ enum TileName : uint8_t {
   kTallWide,
   kTallLongSteps,
   kSquare,
-  kSquareLongSteps,
   kSquareWide,
   kTwoSums,
 };
@@ -69,7 +68,6 @@ inline constexpr std::array kTileShapes{
     TileShape{128, 256, 128, 32, 64, 1},    // kTallWide
     TileShape{128, 128, 128, 32, 128, 2},   // kTallLongSteps
     TileShape{128, 128, 64, 64, 64, 2, 3},  // kSquare
-    TileShape{128, 128, 64, 64, 128, 2},    // kSquareLongSteps
     TileShape{128, 256, 64, 64, 64, 1},     // kSquareWide
     TileShape{128, 128, 64, 32, 64, 1},     // kTwoSums
 };
@@ -92,8 +90,7 @@ constexpr bool has_tile(Instance instance, int tile) {
 constexpr bool has_tile(ByteCodes codes, int tile) {
   if (is_fp8(codes)) return tile == k64Rows || tile == kTwoSums;
   if (tile == k32Rows || tile == k64RowsLongSteps) return true;
-  if (codes == ByteCodes::kInt8)
-    return tile == kSquare || tile == kSquareLongSteps || tile == kSquareWide;
+  if (codes == ByteCodes::kInt8) return tile == kSquare || tile == kSquareWide;
   return tile == kTallLongSteps && codes != ByteCodes::kLevelsAnyWidth;
 }
 
