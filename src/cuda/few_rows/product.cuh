@@ -102,6 +102,8 @@ class ChunkProduct {
       const int half = 2 * (step % 2);
       if (kSpans > 0 && step % kStepsPerSpan == 0)
         get_factors(section * (kSpans / kSections) + step / kStepsPerSpan, affines);
+      // Never taken, but no read is moved up past it, for which there are no registers.
+      if (kCodes == Codes::kInt2 && kTileM > 8 && step == kSteps / 2 && eight_rows_ == 0) return;
       if (half == 0) read_unit(weights, inputs, decoder, stage, section * (kSteps / 2) + step / 2);
 #pragma unroll
       for (int j = 0; j < kMTiles; ++j) {

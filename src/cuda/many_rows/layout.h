@@ -40,8 +40,9 @@ struct TileShape {
   }
 };
 
-// Tall warps decode each weight once for the block; groups' scales leave them registers for only
-// 112 rows. Square warps read shared memory least. FP8 keeps two sets of sums.
+// Tall warps decode each weight once for the block; groups' scales and the narrowest codes leave
+// them registers for only 112 rows. Square warps read shared memory least. FP8 keeps two sets of
+// sums.
 enum TileName : uint8_t {
   k16Rows,
   k32Rows,
@@ -83,7 +84,8 @@ constexpr bool has_tile(Instance instance, int tile) {
   if (tile == k32Rows) return instance.common;
   if (tile == k64Rows) return !has_tile(instance, k64RowsLongSteps);
   if (codes.bits == 0 || instance.span == 16) return false;
-  if (instance.span == 0) return tile == (fits_twice(kTall) ? kTall : kTallWide);
+  const bool has_spare_registers = instance.span == 0 && codes.bits >= 4;
+  if (has_spare_registers) return tile == (fits_twice(kTall) ? kTall : kTallWide);
   return tile == (fits_twice(k112Rows) ? k112Rows : k112RowsWide);
 }
 
