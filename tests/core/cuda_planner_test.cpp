@@ -67,14 +67,19 @@ bool last_error_has(const char* text) {
   return std::string(last_error()).find(text) != std::string::npos;
 }
 
-TEST(CudaPlanner, GivesCommonLayersATunedKernelWithoutScratch) {
+TEST(CudaPlanner, GivesCommonLayersATunedKernel) {
   for (const Device& device : all_gpus()) {
     for (const int64_t m : {1, 2, 8, 16, 64, 300, 4608}) {
       const Problem int4 = with_dtype(problem_of(m, 4096, 4096), BITROOF_F16);
       for (const Problem& problem : {int4, with_codes(int4, BITROOF_CODE_TABLE, 4),
                                      with_codes(int4, BITROOF_CODE_E4M3, 8)}) {
-        EXPECT_FALSE(is_general(plan_for(problem, device, 0)))
-            << "sm_" << device.architecture << ", M = " << m << ", type " << problem.w.code_type;
+        SCOPED_TRACE(testing::Message() << "sm_" << device.architecture << ", M = " << m
+                                        << ", type " << problem.w.code_type);
+        EXPECT_FALSE(is_general(plan_for(problem, device)));
+        // With a table in shared memory and K unsplit, too few blocks may be left for a large GPU.
+        const bool needs_scratch =
+            problem.w.code_type == BITROOF_CODE_TABLE && device.architecture < 90;
+        EXPECT_TRUE(needs_scratch || !is_general(plan_for(problem, device, 0)));
       }
     }
   }

@@ -40,7 +40,7 @@ struct TileShape {
   }
 };
 
-// Tall warps decode each weight once for the block; groups' scales and the narrowest codes leave
+// Tall warps decode each weight once for the block; groups' scales and tables leave
 // them registers for only 112 rows. Square warps read shared memory least. FP8 keeps two sets of
 // sums.
 enum TileName : uint8_t {
@@ -51,7 +51,6 @@ enum TileName : uint8_t {
   k112Rows,
   k112RowsWide,
   kTall,
-  kTallWide,
   kTallLongSteps,
   kSquare,
   kSquareWide,
@@ -66,7 +65,6 @@ inline constexpr std::array kTileShapes{
     TileShape{112, 128, 112, 32, 64, 2},    // k112Rows
     TileShape{112, 256, 112, 32, 64, 1},    // k112RowsWide
     TileShape{128, 128, 128, 32, 64, 2},    // kTall
-    TileShape{128, 256, 128, 32, 64, 1},    // kTallWide
     TileShape{128, 128, 128, 32, 128, 2},   // kTallLongSteps
     TileShape{128, 128, 64, 64, 64, 2, 3},  // kSquare
     TileShape{128, 256, 64, 64, 64, 1},     // kSquareWide
@@ -81,11 +79,14 @@ constexpr bool has_tile(Instance instance, int tile) {
     return codes.table_bytes + 2 * kTileShapes[name].stage_bytes(16, codes.bits) <= 49 << 10;
   };
   if (tile == k16Rows || tile == k64RowsLongSteps) return instance.common && fits_twice(tile);
-  if (tile == k32Rows) return instance.common;
+  // Beside a 4-bit table, the few-row kernel's stages hardly fit Turing.
+  if (tile == k32Rows)
+    return instance.common || (instance.codes == Codes::kLookup4 && instance.span != 16);
   if (tile == k64Rows) return !has_tile(instance, k64RowsLongSteps);
-  if (codes.bits == 0 || instance.span == 16) return false;
-  const bool has_spare_registers = instance.span == 0 && codes.bits >= 4;
-  if (has_spare_registers) return tile == (fits_twice(kTall) ? kTall : kTallWide);
+  // The taller tiles go by what their registers hold.
+  if (codes.bits == 0 || instance.span == 16 || (codes.bits == 3 && instance.span != 0))
+    return false;
+  if (codes.bits == 8 && instance.span == 0) return tile == kTall;
   return tile == (fits_twice(k112Rows) ? k112Rows : k112RowsWide);
 }
 
