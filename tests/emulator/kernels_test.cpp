@@ -103,6 +103,7 @@ struct Case {
     const double rounding = rounds ? 8 * rounding_error(x_dtype, 1) : 0;
     const double step = x_dtype == BITROOF_I8 ? w.table_step() : 0;
     std::vector<double> inputs;
+    inputs.reserve(x.matrix().rows * w.k);
     for (int64_t i = 0; i < x.matrix().rows * w.k; ++i)
       inputs.push_back(x.at(i / w.k, i % w.k) *
                        (x_scale.is_present() ? x_scale.at(0, i / w.k) : 1));

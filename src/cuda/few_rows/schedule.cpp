@@ -127,10 +127,8 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, int t
 std::optional<Schedule> search(const Shape& shape, const Device& device) {
   std::optional<Schedule> best;
   for (const int tile_n : {32, 64, 128}) {
-    for (const int split : {1, 2, 4, 8, 16, 32, 64}) {
-      if (const auto schedule = estimate(shape, device, tile_n, split))
-        keep_cheaper(best, *schedule);
-    }
+    for (const int split : {1, 2, 4, 8, 16, 32, 64})
+      keep_cheaper(best, estimate(shape, device, tile_n, split));
   }
   return best;
 }

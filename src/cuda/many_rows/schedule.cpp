@@ -180,7 +180,7 @@ Status run_many_rows(const Problem& p, const Schedule& schedule, const Device& d
   float* row_sums = nullptr;
   if (shape.has_row_sums) {
     row_sums = static_cast<float*>(context.scratch) +
-               (schedule.scratch_bytes - row_sum_bytes(shape)) / sizeof(float);
+               (schedule.split == 1 ? 0 : schedule.split * shape.m * shape.n);
     BITROOF_TRY(sum_rows(p.x, row_sums, device, context));
   }
   return run_in_parts(p, schedule.split, device, context, [&](const Problem& parts) {
