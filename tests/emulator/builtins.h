@@ -42,6 +42,7 @@ std::common_type_t<A, B> max(A a, B b) {
 [[noreturn]] inline void __trap() { std::abort(); }
 
 inline void __syncthreads() { emulator::meet_block(); }
+inline void __syncwarp() { emulator::exchange({}); }
 
 template <class Value>
 Value __shfl_sync(unsigned /*lanes*/, Value value, unsigned from, unsigned width = 32) {
