@@ -33,15 +33,16 @@ struct TileShape {
   [[nodiscard]] constexpr int threads() const { return m / warp_m * (n / warp_n) * 32; }
   // Otherwise copies pass through registers, which hold one step at best.
   [[nodiscard]] constexpr bool needs_async_copies() const {
-    return stages > 2 || warp_m > 64 || columns > 128 || (warp_n > 32 && columns > 64);
+    return stages > 2 || warp_m > 64 || columns > 128;
   }
   [[nodiscard]] constexpr int stage_bytes(int input_bits, int code_bits) const {
     return m * row_pitch(columns, input_bits) + n * row_pitch(columns, code_bits);
   }
 };
 
-// Tall warps decode each weight once for the block; groups' scales leave them registers for only
-// 112 rows. Square warps read shared memory least. FP8 keeps two sets of sums.
+// Tall warps decode each weight once for the block; groups' scales and tables leave
+// them registers for only 112 rows. Square warps read shared memory least. FP8 keeps two sets of
+// sums.
 enum TileName : uint8_t {
   k16Rows,
   k32Rows,
@@ -50,10 +51,8 @@ enum TileName : uint8_t {
   k112Rows,
   k112RowsWide,
   kTall,
-  kTallWide,
   kTallLongSteps,
   kSquare,
-  kSquareLongSteps,
   kSquareWide,
   kTwoSums,
 };
@@ -66,10 +65,8 @@ inline constexpr std::array kTileShapes{
     TileShape{112, 128, 112, 32, 64, 2},    // k112Rows
     TileShape{112, 256, 112, 32, 64, 1},    // k112RowsWide
     TileShape{128, 128, 128, 32, 64, 2},    // kTall
-    TileShape{128, 256, 128, 32, 64, 1},    // kTallWide
     TileShape{128, 128, 128, 32, 128, 2},   // kTallLongSteps
     TileShape{128, 128, 64, 64, 64, 2, 3},  // kSquare
-    TileShape{128, 128, 64, 64, 128, 2},    // kSquareLongSteps
     TileShape{128, 256, 64, 64, 64, 1},     // kSquareWide
     TileShape{128, 128, 64, 32, 64, 1},     // kTwoSums
 };
@@ -82,18 +79,21 @@ constexpr bool has_tile(Instance instance, int tile) {
     return codes.table_bytes + 2 * kTileShapes[name].stage_bytes(16, codes.bits) <= 49 << 10;
   };
   if (tile == k16Rows || tile == k64RowsLongSteps) return instance.common && fits_twice(tile);
-  if (tile == k32Rows) return instance.common;
+  // Beside a 4-bit table, the few-row kernel's stages hardly fit Turing.
+  if (tile == k32Rows)
+    return instance.common || (instance.codes == Codes::kLookup4 && instance.span != 16);
   if (tile == k64Rows) return !has_tile(instance, k64RowsLongSteps);
-  if (codes.bits == 0 || instance.span == 16) return false;
-  if (instance.span == 0) return tile == (fits_twice(kTall) ? kTall : kTallWide);
+  // The taller tiles go by what their registers hold.
+  if (codes.bits == 0 || instance.span == 16 || (codes.bits == 3 && instance.span != 0))
+    return false;
+  if (codes.bits == 8 && instance.span == 0) return tile == kTall;
   return tile == (fits_twice(k112Rows) ? k112Rows : k112RowsWide);
 }
 
 constexpr bool has_tile(ByteCodes codes, int tile) {
   if (is_fp8(codes)) return tile == k64Rows || tile == kTwoSums;
   if (tile == k32Rows || tile == k64RowsLongSteps) return true;
-  if (codes == ByteCodes::kInt8)
-    return tile == kSquare || tile == kSquareLongSteps || tile == kSquareWide;
+  if (codes == ByteCodes::kInt8) return tile == kSquare || tile == kSquareWide;
   return tile == kTallLongSteps && codes != ByteCodes::kLevelsAnyWidth;
 }
 
