@@ -148,6 +148,22 @@ def test_load_reads_what_save_pretrained_wrote_without_a_config(make, format, tm
     assert torch.equal(run(bitroof.load(make(), tmp_path)), run(model))
 
 
+def test_an_adapter_loads_onto_a_saved_model(tmp_path):
+    peft = pytest.importorskip("peft")
+    quantized_copy(llama(), tmp_path, "int4").save_pretrained(tmp_path / "saved")
+    model, other = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved") for _ in "ab"
+    )
+    plain = run(model)
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    other.load_adapter(tmp_path / "adapter")
+    whole = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert not torch.equal(run(model), plain)
+    assert torch.equal(run(other), run(model))
+    assert torch.equal(run(whole), run(model))
+
+
 def test_a_damaged_layer_is_named(tmp_path):
     quantized_copy(llama(), tmp_path, "int4").save_pretrained(tmp_path)
     tensors, metadata = read(tmp_path / "model.safetensors")

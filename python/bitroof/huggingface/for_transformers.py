@@ -87,7 +87,7 @@ class Quantizer(HfQuantizer):
             self._conversion.choose(in_float32, [*tied, *tied.values()])
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
-        if not self.pre_quantized:
+        if not self.pre_quantized or not hasattr(self, "_conversion"):  # as when adapters load
             return weight_conversions
         # Saved tensors have the model's own shapes, so only names may need to change.
         renamings = [entry for entry in weight_conversions if isinstance(entry, WeightRenaming)]
