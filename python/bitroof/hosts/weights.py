@@ -48,6 +48,10 @@ def constant(make: Callable[[torch.device], Tensor], like: Tensor) -> Tensor:
     return _constants[make, device]
 
 
+def one(device: torch.device) -> Tensor:
+    return torch.ones(1, device=device)
+
+
 def _fnuz_values(device: torch.device) -> Tensor:
     """Tables are finite, so the one NaN, which no quantizer writes, reads as zero."""
     codes = torch.arange(256, device=device).to(torch.uint8)
@@ -62,7 +66,7 @@ def row_scales(name: str, scale: Tensor, n: int) -> tuple[Tensor, int]:
         raise ValueError(f"{name} must have 1 or N = {n} values, got shape {list(scale.shape)}")
     if scale.requires_grad:
         scale = scale.detach()
-    return scale if scale.shape == (count, 1) else scale.reshape(count, 1), int(count != 1)
+    return scale if scale.shape == (count, 1) else scale.reshape(count, 1), 0 if count == 1 else 1
 
 
 def byte_weight(
