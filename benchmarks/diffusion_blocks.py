@@ -20,6 +20,7 @@ import bitroof
 from bitroof.bench.timing import Trial, race, working_on
 from bitroof.info import choose_device, device_name
 from bitroof.terminal import make_console, plain_table
+from graphs import replayable
 
 HEAD = 128
 Block = tuple[nn.Module, tuple[Any, ...]]
@@ -81,28 +82,18 @@ def record(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Tensor, Callable[
     return (result[-1] if isinstance(result, tuple) else result), repeat
 
 
-def trial(run: Callable[[], object], device: torch.device, samples: int) -> Trial:
-    """On a GPU, a graph keeps Python's time out of the figure."""
-    run()
-    if device.type != "cuda":
-        return Trial(run, samples=samples)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-        run()
-    return Trial(graph.replay, samples=samples)
-
-
 def measure(name: str, options: argparse.Namespace, device: torch.device) -> list[list[str]]:
     with device:
         dense, inputs = BLOCKS[name](options.tiny)
     dense = dense.to(torch.bfloat16).eval()
     blocks = {"bf16": dense, **{recipe: quantized(dense, recipe) for recipe in options.formats}}
     samples = options.samples * (1 if name == "wan" else 8)
-    results, trials, kept = {}, [], []
+    pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+    results, trials = {}, []
     for recipe, block in blocks.items():
         results[recipe], linears = record(block, inputs)
-        kept.append(linears)  # a graph does not keep its inputs alive
-        trials += [trial(run, device, samples) for run in (linears, partial(block, *inputs))]
+        for run in (linears, partial(block, *inputs)):
+            trials.append(Trial(replayable(run, device, pool), samples=samples))
     seconds = race(trials, device)
 
     def row(index: int, recipe: str) -> list[str]:
@@ -124,7 +115,7 @@ def main() -> None:
         default=["int8+int8", "int8-convrot+int8", "fp8+fp8"],
         help="each a format, then + and the activations' mode",
     )
-    parser.add_argument("--samples", type=int, default=5, help="of Wan; FLUX gets 8 times as many")
+    parser.add_argument("--samples", type=int, default=3, help="of Wan; FLUX gets 8 times as many")
     parser.add_argument("--device")
     parser.add_argument("--tiny", action="store_true", help="small blocks, to try the program")
     options = parser.parse_args()

@@ -1,7 +1,7 @@
 """Times a compiled Llama-3 8B of random weights as it decodes one sequence in transformers.
 
 Each model and loop has a process of its own, so that they compile side by side. They are then
-timed one at a time, in turns.
+timed one at a time, in turns. Each loop needs 27 GB of GPU memory for the default formats.
 """
 
 from __future__ import annotations
@@ -22,10 +22,11 @@ import transformers
 from torch import Tensor
 
 import bitroof
-from bitroof.bench.timing import synchronize
+from bitroof.bench.timing import synchronize, working_on
 from bitroof.demo import TokenClock, held_bytes
 from bitroof.info import choose_device, device_name
 from bitroof.terminal import make_console, plain_table
+from graphs import replayable
 
 LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
 TINY = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 512}
@@ -103,7 +104,60 @@ def plain_loop(model: Any, prompt: Tensor, tokens: int) -> Decode:
     return decode
 
 
-LOOPS = {"generate": generate_loop, "plain": plain_loop}
+class LayerCache:
+    """A static cache of one layer, so that all layers run the same code and share a compile."""
+
+    def __init__(self, blank: Tensor, position: Tensor) -> None:
+        self.keys, self.values, self.position = blank.clone(), blank.clone(), position
+
+    def update(self, keys: Tensor, values: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+        self.keys.index_copy_(2, self.position, keys)
+        self.values.index_copy_(2, self.position, values)
+        return self.keys, self.values
+
+
+def layers_loop(model: Any, prompt: Tensor, tokens: int) -> Decode:
+    """The decoder layer compiled once, and on a GPU each whole step replayed as one CUDA graph."""
+    core, length = model.model, PROMPT + tokens
+    token, position = prompt[:, :1].clone(), prompt.new_zeros(1)
+    places = torch.arange(length, device=prompt.device).view(1, 1, 1, -1)
+    shape = (1, model.config.num_key_value_heads, length, model.config.head_dim)
+    caches = [LayerCache(prompt.new_zeros(shape, dtype=model.dtype), position) for _ in core.layers]
+    for layer in core.layers:
+        layer.self_attn.layer_idx = 0
+    call = torch.compile(lambda layer, x, **rest: layer(x, **rest), fullgraph=True, dynamic=False)
+
+    @torch.no_grad()
+    def step() -> None:
+        x, mask = core.embed_tokens(token), places <= position
+        angles = core.rotary_emb(x, position[None])
+        for layer, cache in zip(core.layers, caches, strict=True):
+            x = call(
+                layer, x, attention_mask=mask, position_embeddings=angles, past_key_values=cache
+            )
+        token.copy_(model.lm_head(core.norm(x)).argmax(-1))
+        position.add_(1)
+
+    with working_on(prompt.device):
+        synchronize(prompt.device)
+        advance = replayable(step, prompt.device)
+        synchronize(prompt.device)
+
+    def decode() -> tuple[float, Tensor]:
+        position.zero_()
+        sequence = [token.clone()]
+        synchronize(prompt.device)
+        start = time.perf_counter()
+        for _ in range(length):
+            advance()
+            sequence.append(token.clone())
+        synchronize(prompt.device)
+        return length / (time.perf_counter() - start), torch.cat(sequence, 1)
+
+    return decode
+
+
+LOOPS = {"layers": layers_loop, "plain": plain_loop, "generate": generate_loop}
 
 
 def prepare(options: argparse.Namespace, weights: str, loop: str) -> tuple[int, float]:
@@ -147,7 +201,7 @@ def report(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="+", default=["int4", "int4+head"])
-    parser.add_argument("--loops", nargs="+", choices=LOOPS, default=list(LOOPS))
+    parser.add_argument("--loops", nargs="+", choices=LOOPS, default=["layers"])
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--device")

@@ -21,6 +21,7 @@ def run(tmp_path, monkeypatch, capsys):
 
     def run(program, *arguments):
         monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend((ROOT / program).parent)
         monkeypatch.setattr(sys, "argv", [program, *map(str, arguments)])
         return runpy.run_path(str(ROOT / program), run_name="__main__"), capsys.readouterr().out
 
