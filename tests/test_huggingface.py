@@ -65,10 +65,9 @@ def test_quantizing_saving_and_loading(make, format, count, device, tmp_path):
 
 @pytest.mark.parametrize("make", [llama, flux])
 def test_float32_scales_survive_a_16_bit_model(make, tmp_path):
-    key = "dtype" if make is llama else "torch_dtype"
-    model = quantized_copy(make(), tmp_path, "int8", loading={key: torch.bfloat16})
+    model = quantized_copy(make(), tmp_path, "int8", loading={"dtype": torch.bfloat16})
     model.save_pretrained(tmp_path / "saved")
-    again = type(model).from_pretrained(tmp_path / "saved", **{key: torch.float16})
+    again = type(model).from_pretrained(tmp_path / "saved", dtype=torch.float16)
     assert_same_weights(model, again)
     layers = quantized_layers(again).values()
     assert {(m.scale.dtype, m.weight.dtype) for m in layers} == {(torch.float32, torch.float16)}
@@ -147,6 +146,22 @@ def test_load_reads_what_save_pretrained_wrote_without_a_config(make, format, tm
     model = bitroof.quantize_model(make(), format)
     model.save_pretrained(tmp_path)
     assert torch.equal(run(bitroof.load(make(), tmp_path)), run(model))
+
+
+def test_an_adapter_loads_onto_a_saved_model(tmp_path):
+    peft = pytest.importorskip("peft")
+    quantized_copy(llama(), tmp_path, "int4").save_pretrained(tmp_path / "saved")
+    model, other = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved") for _ in "ab"
+    )
+    plain = run(model)
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    other.load_adapter(tmp_path / "adapter")
+    whole = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert not torch.equal(run(model), plain)
+    assert torch.equal(run(other), run(model))
+    assert torch.equal(run(whole), run(model))
 
 
 def test_a_damaged_layer_is_named(tmp_path):

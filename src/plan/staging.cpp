@@ -28,6 +28,7 @@ Problem staged_problem(Problem problem, int64_t first, int64_t rows, char* scrat
   problem.x = {scratch, dtype, rows, problem.w.k, row_bytes / dtype_bytes(dtype), 1};
   if (first > 0) problem.y.data = address_of(problem.y, first, 0);
   problem.y.rows = rows;
+  if (has_lora(problem)) problem.lora_hidden = row_slice(problem.lora_hidden, first, rows);
   return problem;
 }
 
@@ -66,11 +67,12 @@ std::optional<Plan> plan_in_place(const Kernel& kernel, const Device& device,
 }
 
 // Tries ever shorter slabs, which may fill a GPU's last wave better or leave the kernel more
-// scratch. The search looks a fixed number of slabs past the best, so the plan's own scratch, given
-// as the limit, leads to the same plan.
+// scratch.
 std::optional<Plan> plan_staged(const Backend& backend, const Kernel& kernel, const Device& device,
-                                const Problem& problem, int64_t limit) {
-  constexpr double kSlabUs = 1;  // so that, all else being equal, slabs are few
+                                const Problem& problem, int64_t limit,
+                                const std::optional<Plan>& rival) {
+  constexpr double kHopeless = 1.25;  // times the rival's cost, which shorter slabs will not beat
+  constexpr double kSlabUs = 1;       // so that, all else being equal, slabs are few
   constexpr int kLookahead = 3;
   const int64_t all = problem.x.rows;
   std::optional<Plan> best;
@@ -89,6 +91,8 @@ std::optional<Plan> plan_staged(const Backend& backend, const Kernel& kernel, co
         (plan->cost_us + prepare_us + kSlabUs) * static_cast<double>(ceil_div(all, rows));
     since_best = !best || plan->cost_us < best->cost_us ? 0 : since_best + 1;
     keep_cheaper(best, plan);
+    const bool has_room = 4 * bytes <= limit;  // else the kernel may have been short of scratch
+    if (has_room && rival && best && best->cost_us > kHopeless * rival->cost_us) break;
     if (plan->schedule.scratch_bytes == 0 && (rows == all || since_best >= kLookahead)) break;
   }
   return best;

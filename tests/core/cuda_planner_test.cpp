@@ -67,14 +67,19 @@ bool last_error_has(const char* text) {
   return std::string(last_error()).find(text) != std::string::npos;
 }
 
-TEST(CudaPlanner, GivesCommonLayersATunedKernelWithoutScratch) {
+TEST(CudaPlanner, GivesCommonLayersATunedKernel) {
   for (const Device& device : all_gpus()) {
     for (const int64_t m : {1, 2, 8, 16, 64, 300, 4608}) {
       const Problem int4 = with_dtype(problem_of(m, 4096, 4096), BITROOF_F16);
       for (const Problem& problem : {int4, with_codes(int4, BITROOF_CODE_TABLE, 4),
                                      with_codes(int4, BITROOF_CODE_E4M3, 8)}) {
-        EXPECT_FALSE(is_general(plan_for(problem, device, 0)))
-            << "sm_" << device.architecture << ", M = " << m << ", type " << problem.w.code_type;
+        SCOPED_TRACE(testing::Message() << "sm_" << device.architecture << ", M = " << m
+                                        << ", type " << problem.w.code_type);
+        EXPECT_FALSE(is_general(plan_for(problem, device)));
+        // With a table in shared memory and K unsplit, too few blocks may be left for a large GPU.
+        const bool needs_scratch =
+            problem.w.code_type == BITROOF_CODE_TABLE && device.architecture < 90;
+        EXPECT_TRUE(needs_scratch || !is_general(plan_for(problem, device, 0)));
       }
     }
   }
@@ -134,6 +139,25 @@ TEST(CudaPlanner, AlignsAwkwardRowsOnlyWhereScratchAllows) {
   const Plan bare = plan_for(problem, hopper(), 0);
   EXPECT_TRUE(is_general(bare));
   EXPECT_EQ(bare.scratch_bytes, 0);
+}
+
+TEST(CudaPlanner, ReadsTilesInPlaceAndCopiesOtherLayoutsInSlabs) {
+  for (const Device& device : all_gpus()) {
+    for (const int64_t m : {1, 16, 64}) {
+      Problem problem = with_dtype(problem_of(m, 28672, 4096), BITROOF_F16);
+      problem.w.scale.values = {nullptr, BITROOF_F16, 28672, 32, 1, 28672};
+      for (const int32_t layout : {BITROOF_LAYOUT_AWQ, BITROOF_LAYOUT_MARLIN}) {
+        problem.w.layout = layout;
+        EXPECT_TRUE(std::string(plan_for(problem, device).kernel->name).starts_with("tiled"))
+            << "sm_" << device.architecture << ", M = " << m;
+      }
+      problem.w.layout = BITROOF_LAYOUT_TRANSPOSED;
+      const Plan plan = plan_for(problem, device, int64_t{16} << 20);
+      EXPECT_TRUE(plan.kernel->reads_rows);
+      EXPECT_GE(plan.weight_rows, 28672 / 8);
+      EXPECT_LE(plan.scratch_bytes, int64_t{16} << 20);
+    }
+  }
 }
 
 TEST(CudaPlanner, PlansAnyShapeWithinTheDevicesMeans) {

@@ -53,12 +53,12 @@ class _Replace(ConversionOps):
 
     def _replace(self, key: str, tensor: Tensor, missing_keys: set[str]) -> dict[str, Tensor]:
         name = key.rpartition(".")[0]
-        w = self.conversion.weight(name, tensor, tensor.device)
-        layer = self.conversion.install(name, w)
+        layer = self.conversion.install(name, self.conversion.weight(name, tensor, tensor.device))
         missing_keys -= {f"{name}.weight", f"{name}._extra_state"}
+        held = layer.weight.tensors
         # The loader puts the codes back, unless it offloads them to disk.
-        layer.codes = nn.Parameter(w.tensors.codes.to("meta"), requires_grad=False)
-        return {f"{name}.{part}": t for part, t in w.tensors._asdict().items() if t is not None}
+        layer.codes = nn.Parameter(held.codes.to("meta"), requires_grad=False)
+        return {f"{name}.{part}": t for part, t in held._asdict().items() if t is not None}
 
 
 class Quantizer(HfQuantizer):
@@ -87,7 +87,7 @@ class Quantizer(HfQuantizer):
             self._conversion.choose(in_float32, [*tied, *tied.values()])
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
-        if not self.pre_quantized:
+        if not self.pre_quantized or not hasattr(self, "_conversion"):  # as when adapters load
             return weight_conversions
         # Saved tensors have the model's own shapes, so only names may need to change.
         renamings = [entry for entry in weight_conversions if isinstance(entry, WeightRenaming)]

@@ -50,8 +50,25 @@ struct Block {
   int first_step, end_step;
 };
 
+// A copy that the compiler keeps in uniform registers, rather than work it out in the inner loop.
+BITROOF_DEVICE Block made_uniform(Block block) {
+  const auto share = [](auto&... values) { ((values = __shfl_sync(kAllLanes, values, 0)), ...); };
+  share(block.barriers, block.threads, block.first_tile, block.part, block.first_step,
+        block.end_step);
+  __builtin_assume(block.first_step < block.end_step);
+  return block;
+}
+
 BITROOF_DEVICE uint32_t sums_barrier(const Block& block, uint32_t warp) {
   return block.barriers + (2 * block.layout.stages + warp) * ptx::kBarrierBytes;
+}
+
+BITROOF_DEVICE uint32_t factors_filled(const Block& block) {
+  return sums_barrier(block, block.threads / kWarpSize);
+}
+
+BITROOF_DEVICE uint32_t factors_free(const Block& block) {
+  return factors_filled(block) + ptx::kBarrierBytes;
 }
 
 // Frees each stage for the loader, or for both loaders of a pair, once the products that read it
@@ -130,22 +147,28 @@ BITROOF_DEVICE void load_tiles(const Block& block) {
        index += layout.clusters) {
     const Tile tile = tile_at(index, layout);
     if (index == block.first_tile) ptx::wait_for_previous_kernel();
+    const int lora_steps = kVariant.x_bytes == 1 && kTileM >= kTallTile ? layout.lora_steps : 0;
 #pragma unroll 1
-    for (int step = block.first_step; step < block.end_step; ++step, cursor.advance(layout)) {
+    for (int step = block.first_step; step < block.end_step + lora_steps;
+         ++step, cursor.advance(layout)) {
       const uint32_t stage = block.ring + cursor.slot * layout.stage_bytes;
       const uint32_t filled = cursor.filled(block.barriers);
+      const bool is_lora = lora_steps > 0 && step >= block.end_step;
       // On a new barrier, the lap before the first counts as complete.
       ptx::barrier_wait(cursor.free(block.barriers), cursor.lap ^ 1);
-      ptx::barrier_arrive_expecting(filled, layout.copied_bytes);
-      Source::copy_codes(block, stage + kVariant.x_stage_bytes(), step, tile.n, filled);
+      ptx::barrier_arrive_expecting(
+          filled, is_lora ? (layout.x_box_rows << layout.paired) * kBoxBytes : layout.copied_bytes);
+      if (!is_lora)
+        Source::copy_codes(block, stage + kVariant.x_stage_bytes(), step, tile.n, filled);
+      const CUtensorMap& map = is_lora ? block.maps.lora_hidden : block.maps.x;
 #pragma unroll
       for (int byte = 0; byte < kRowBytes; byte += kBoxBytes) {
         const uint32_t to = stage + kTileM * byte + first_row * kBoxBytes;
-        const int col = step * kRowBytes + byte;
+        const int col = (is_lora ? step - block.end_step : step) * kRowBytes + byte;
         if (paired) {
-          ptx::copy_box_to_pair(to, block.maps.x, col, tile.m + first_row, filled);
+          ptx::copy_box_to_pair(to, map, col, tile.m + first_row, filled);
         } else {
-          ptx::copy_box(to, block.maps.x, col, tile.m, filled, false);
+          ptx::copy_box(to, map, col, tile.m, filled, false);
         }
       }
     }
@@ -156,9 +179,13 @@ BITROOF_DEVICE void load_tiles(const Block& block) {
     ptx::barrier_wait(cursor.free(block.barriers), cursor.lap ^ 1);
 }
 
-// The whole of a kernel: sets up the barriers, and sends all but the loader to multiply(block).
-template <auto kCodes, int kTileM, class Source = InRows, class Multiply>
-BITROOF_DEVICE void run_block(const Layout& layout, const Maps& maps, Multiply multiply) {
+// The whole of a kernel: sets up the barriers, sends the warpgroups to multiply(block), one warp to
+// load, and the next to assist(block).
+template <auto kCodes, int kTileM, class Source = InRows, class Multiply,
+          class Assist = std::nullptr_t>
+BITROOF_DEVICE void run_block(const Layout& layout, const Maps& maps, Multiply multiply,
+                              Assist assist = nullptr) {
+  constexpr bool kAssists = !std::is_null_pointer_v<Assist>;
   constexpr Variant kVariant = variant_of(kCodes, kTileM);
   extern __shared__ __align__(1024) uint4 shared_memory[];
   const uint32_t table = ptx::shared_address(shared_memory);
@@ -189,19 +216,29 @@ BITROOF_DEVICE void run_block(const Layout& layout, const Maps& maps, Multiply m
   }
   if (layout.split > 1 && warp < warps && ptx::elect_one_lane())
     ptx::barrier_init(sums_barrier(block, warp), 1);
+  if (kAssists && warp == warps && ptx::elect_one_lane()) {
+    ptx::barrier_init(factors_filled(block), kWarpSize);
+    ptx::barrier_init(factors_free(block), warps);
+  }
   __syncthreads();
   if (paired != 0) {
     ptx::cluster_arrive();
     ptx::cluster_wait();
   }
 
+  // An assistant gets more registers than the loader needs, where the sums can spare them.
+  constexpr int kSpare = kVariant.max_groups() == 2 ? 8 : 24;
+  constexpr int kFew = kAssists && kTileM * kVariant.max_groups() < 3 * 192 ? 32 + kSpare : 32;
+  constexpr int kMany = kVariant.max_groups() == 2 ? 232 : (512 - kFew) / 3;
   if (warp >= warps) {
-    if constexpr (kVariant.moves_registers()) ptx::lower_registers<32>();
+    if constexpr (kVariant.moves_registers()) ptx::lower_registers<kFew>();
     if (warp == warps && ptx::elect_one_lane()) load_tiles<kCodes, kTileM, Source>(block);
+    if constexpr (kAssists) {
+      if (warp == warps + 1) assist(block);
+    }
   } else {
-    if constexpr (kVariant.moves_registers())
-      ptx::raise_registers<kVariant.max_groups() == 2 ? 232 : 160>();
-    multiply(block);
+    if constexpr (kVariant.moves_registers()) ptx::raise_registers<kMany>();
+    multiply(kAssists ? made_uniform(block) : block);
   }
 }
 
