@@ -44,17 +44,19 @@ void report(const char* name, int products, const Step& step) {
   std::printf("%-20s %6.1f GOP/s\n", name, reached);
 }
 
-// Several streams at once, each fetched ahead, keep the most misses in flight.
-double read_rate(const std::vector<char>& memory, size_t streams) {
-  constexpr size_t kAhead = 4096;
-  const size_t part = (memory.size() - kAhead) / streams / 64 * 64;
-  return rate(static_cast<double>(part * streams), 3, [&] {
+// Several streams at once keep the most misses in flight. Each run reads the next slice.
+double read_rate(const std::vector<char>& memory, size_t streams, size_t ahead) {
+  constexpr int kSlices = 15;
+  const size_t part = memory.size() / (kSlices + 1) / streams / 64 * 64;
+  const char* slice = memory.data();
+  return rate(static_cast<double>(part * streams), kSlices, [&] {
     for (size_t line = 0; line < part; line += 64) {
       for (size_t at = line; at < streams * part; at += part) {
-        _mm_prefetch(&memory[at + kAhead], _MM_HINT_T1);
-        __asm__ volatile("" : : "r"(memory[at]));
+        if (ahead != 0) _mm_prefetch(slice + at + ahead, _MM_HINT_T0);
+        __asm__ volatile("" : : "r"(slice[at]));
       }
     }
+    slice += streams * part;
   });
 }
 
@@ -62,8 +64,12 @@ double read_rate(const std::vector<char>& memory, size_t streams) {
 
 int main() {
   const std::vector<char> memory(size_t{1} << 29, 1);
-  std::printf("%-20s %6.1f GB/s\n", "memory",
-              std::max({read_rate(memory, 1), read_rate(memory, 3), read_rate(memory, 7)}));
+  double fastest = 0;
+  for (const size_t streams : {1, 4, 7}) {
+    for (const size_t ahead : {0, 1024})
+      fastest = std::max(fastest, read_rate(memory, streams, ahead));
+  }
+  std::printf("%-20s %6.1f GB/s\n", "memory", fastest);
   report<__m256>("avx2 f32", 8, [](auto sum, auto a) { return _mm256_fmadd_ps(a, a, sum); });
   report<__m256i>("avx2 int8", 16,
                   [](auto sum, auto a) { return _mm256_add_epi32(sum, _mm256_madd_epi16(a, a)); });
