@@ -57,12 +57,16 @@ def torch_layers(
     table, scale = dense.new_ones(k // GROUP, n, 2), dense.new_ones(n)
     packed = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
     int4, int8 = torch._weight_int4pack_mm_for_cpu, torch._weight_int8pack_mm
-    yield "torch int4", [lambda x, w=w: int4(x, w, GROUP, table) for w in clones(packed)]
-    yield "torch int8", [lambda x, w=w: int8(x, w, scale) for w in clones(codes.char())]
+    yield "torch int4", [bound(int4, w, GROUP, table) for w in clones(packed)]
+    yield "torch int8", [bound(int8, w, scale) for w in clones(codes.char())]
+
+
+def bound(product: Callable[..., Tensor], *arguments: object) -> Layer:
+    return lambda x: product(x, *arguments)
 
 
 def own_layer(w: bitroof.Weight, activations: str, x: Tensor, isa: str | None) -> Layer:
-    choose = contextlib.nullcontext
+    choose: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     if isa is not None:
         planned = bitroof.plan(x, w, activations=activations).kernel
         kernel = re.sub("(?<=rows_).*", SETS[isa][activations == "int8"], planned)
@@ -116,7 +120,7 @@ def products(n: int, k: int, options: argparse.Namespace) -> list[list[str]]:
             for name, (copies, activations) in weights.items()
         }
         calls = max(8 // m, 1)  # in a row, as a model makes them
-        jobs = {
+        jobs: dict[str, Callable[[], object]] = {
             name: partial(call_next, itertools.cycle(layers), calls, x)
             for name, layers in (peers | own).items()
         }
@@ -129,7 +133,7 @@ def products(n: int, k: int, options: argparse.Namespace) -> list[list[str]]:
 
 def quantizers(options: argparse.Namespace) -> list[list[str]]:
     dense, x = torch.randn(2048, 4096).bfloat16(), torch.randn(512, 4096).bfloat16()
-    jobs = {}
+    jobs: dict[str, tuple[Callable[[], object], Tensor]] = {}
     for format, group in (
         *((name, None) for name in ("int8", "int8-convrot", "fp8", "int4", "orbit3", "orbit4")),
         ("int4", 32),

@@ -264,8 +264,8 @@ def _native_encoder(k: int, bits: int) -> Callable[[Tensor], Tensor]:
     steps = None, None, NO_ROTATION, 0
 
     def encode(values: Tensor) -> Tensor:
-        codes: Tensor
-        codes, _ = ops.quantize_with_levels(values.view(-1, k), *steps, boundaries, levels, epsilon)
+        rows = values.view(-1, k)
+        codes: Tensor = ops.quantize_with_levels(rows, *steps, boundaries, levels, epsilon)[0]
         return codes.view(torch.uint8).flatten()
 
     return encode
