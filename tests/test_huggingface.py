@@ -2,6 +2,8 @@
 
 import copy
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -162,6 +164,24 @@ def test_an_adapter_loads_onto_a_saved_model(tmp_path):
     assert not torch.equal(run(model), plain)
     assert torch.equal(run(other), run(model))
     assert torch.equal(run(whole), run(model))
+
+
+WITHOUT_BITROOF = """
+import diffusers, pytest, transformers
+
+for name in ("llama-int8", "llama-int4", "gpt2-fp8"):
+    with pytest.raises(RuntimeError, match="mismatch"):
+        transformers.AutoModelForCausalLM.from_pretrained(name)
+with pytest.raises(ValueError, match="Unknown quantization type, got bitroof"):
+    diffusers.FluxTransformer2DModel.from_pretrained("flux-int8")
+"""
+
+
+def test_a_saved_folder_does_not_load_without_bitroof(tmp_path):
+    for make, format in (llama, "int8"), (llama, "int4"), (gpt2, "fp8"), (flux, "int8"):
+        model = quantized_copy(make(), tmp_path / make.__name__, format)
+        model.save_pretrained(tmp_path / f"{make.__name__}-{format}")
+    subprocess.run([sys.executable, "-c", WITHOUT_BITROOF], cwd=tmp_path, check=True)
 
 
 def test_a_damaged_layer_is_named(tmp_path):

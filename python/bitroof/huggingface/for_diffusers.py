@@ -9,6 +9,7 @@ from diffusers.quantizers import auto
 from diffusers.quantizers.base import DiffusersQuantizer
 from torch import Tensor
 
+from bitroof.checkpoints.formats.native import encode
 from bitroof.convert import dequantize_model
 from bitroof.huggingface.config import NAME, BitroofConfig
 from bitroof.huggingface.layers import METADATA, Conversion, encoded
@@ -98,7 +99,7 @@ class Quantizer(DiffusersQuantizer):
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         if not safe_serialization:
             raise ValueError("safe_serialization must be True, as bitroof never opens a pickle")
-        return encoded(state_dict), dict(METADATA)
+        return encoded(state_dict, lambda _, w: encode(w)), dict(METADATA)
 
     def _dequantize(self, model: Any) -> Any:
         # diffusers leaves the config, with which a saved copy would claim to be quantized.

@@ -16,11 +16,13 @@ from transformers.core_model_loading import (
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
+from bitroof.checkpoints.formats.native import encode_native
 from bitroof.convert import dequantize_model
 from bitroof.huggingface.config import NAME, BitroofConfig
 from bitroof.huggingface.layers import METADATA, Conversion, encoded
 from bitroof.module import Linear
 from bitroof.quantizers import quantize
+from bitroof.weight import Weight
 
 register_quantization_config(NAME)(BitroofConfig)
 
@@ -139,8 +141,14 @@ class Quantizer(HfQuantizer):
 
                 with align_module_device(layer, torch.device("cpu")):
                     state |= layer.state_dict(prefix=f"{name}.")
-        transposed = {name for name, layer in layers.items() if layer.replaces_conv1d}
-        return encoded(state, transposed), dict(METADATA)
+
+        def encode(name: str, w: Weight) -> dict[str, Tensor]:
+            # Without bitroof, transformers would skip the unknown method, and cast INT8 codes to
+            # floats or draw missing weights at random. A weight of the wrong shape stops it.
+            stand_in = torch.zeros(1, dtype=torch.uint8, device="cpu")
+            return {**encode_native(w, layers[name].replaces_conv1d), "weight": stand_in}
+
+        return encoded(state, encode), dict(METADATA)
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         return dequantize_model(model, dtype=dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from bitroof.checkpoints.detect import detect
 from bitroof.checkpoints.layer import Layer
 from bitroof.checkpoints.loading import is_replaceable, read_layer, reading
 from bitroof.checkpoints.relayout import aligned
-from bitroof.checkpoints.saving import stored_as
 from bitroof.checkpoints.slots import find_slots
 from bitroof.checkpoints.source import VERSION, VERSION_KEY, Source
 from bitroof.convert import (
@@ -122,8 +121,10 @@ class Conversion:
             raise ValueError(f"the library did not load the quantized layer {left[0]}")
 
 
-def encoded(state: dict[str, Tensor], transposed: Collection[str] = ()) -> dict[str, Tensor]:
-    """A state dict with its quantized layers as `bitroof.save` writes them."""
+def encoded(
+    state: dict[str, Tensor], encode: Callable[[str, Weight], dict[str, Tensor]]
+) -> dict[str, Tensor]:
+    """A state dict with each quantized layer as the parts that `encode` makes of it."""
     result = dict(state)
     for key in state:
         name = key.removesuffix(".codes")
@@ -132,5 +133,5 @@ def encoded(state: dict[str, Tensor], transposed: Collection[str] = ()) -> dict[
         layout = Layout(*result.pop(f"{name}._extra_state").tolist())
         tensors = Tensors._make(result.pop(f"{name}.{part}", None) for part in Tensors._fields)
         w = Weight(layout.text, tensors, torch.float32)
-        result.update(stored_as(f"{name}.weight", w, name in transposed))
+        result |= {f"{name}.{part}": tensor for part, tensor in encode(name, w).items()}
     return result

@@ -65,7 +65,7 @@ _COMFY_FORMATS = {
 
 class Native(Layer):
     markers = (_OPTIONS,)
-    parts = (_OPTIONS, *(f"weight_{name}" for name in _TENSORS))
+    parts = (_OPTIONS, *(f"weight_{name}" for name in _TENSORS), "weight")  # a stand-in, if any
 
     @functools.cached_property
     def options(self) -> dict[str, Any]:
@@ -149,7 +149,7 @@ def encode(w: Weight, transposed: bool = False) -> dict[str, Tensor]:
 
     ComfyUI's options cannot say that the dense module holds the transpose of `w`.
     """
-    return (None if transposed else _encode_comfy(w)) or _encode_native(w, transposed)
+    return (None if transposed else _encode_comfy(w)) or encode_native(w, transposed)
 
 
 def _as_tensor(options: dict[str, Any]) -> Tensor:
@@ -189,7 +189,7 @@ def _encode_comfy(w: Weight) -> dict[str, Tensor] | None:
     }
 
 
-def _encode_native(w: Weight, transposed: bool) -> dict[str, Tensor]:
+def encode_native(w: Weight, transposed: bool) -> dict[str, Tensor]:
     layout, held = w.layout, _held(w)
     options: dict[str, Any] = {
         "shape": [layout.n, layout.k],
