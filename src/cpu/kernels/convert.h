@@ -46,12 +46,17 @@ inline BITROOF_NOINLINE void load_floats(const void* source, int32_t dtype, int6
     cover_with_vectors(count, [&](int64_t i) { store_f32(out + i, load_bf16(halves + i)); });
   } else if (in_vectors && dtype == BITROOF_F16) {
     cover_with_vectors(count, [&](int64_t i) { store_f32(out + i, load_f16(halves + i)); });
+  } else if (stride == 0 && count > 0) {
+    std::fill_n(out, count, load_float(source, dtype, 0));
   } else {
     int64_t i = 0;
     const auto* bytes = static_cast<const uint8_t*>(source);
     const bool is_e4m3 = dtype == BITROOF_E4M3;
-    for (; stride == 1 && (is_e4m3 || dtype == BITROOF_I8) && i + kBlock <= count; i += kBlock) {
-      const Block block = is_e4m3 ? decode_e4m3(bytes + i) : decode_bytes<true>(bytes + i);
+    const bool in_blocks = stride == 1 && (is_e4m3 || dtype == BITROOF_I8 || dtype == BITROOF_U8);
+    for (; in_blocks && i + kBlock <= count; i += kBlock) {
+      Block block =
+          dtype == BITROOF_I8 ? decode_bytes<true>(bytes + i) : decode_bytes<false>(bytes + i);
+      if (is_e4m3) block = decode_e4m3(bytes + i);
       for (int64_t v = 0; v < kBlockVectors; ++v) {
         store_f32(out + i + v * kLanes, block[v] * splat(is_e4m3 ? 256 : 1));
       }
