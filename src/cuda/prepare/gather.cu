@@ -11,6 +11,12 @@ namespace {
 
 using Run = Values<kGatherLength>;
 
+#if defined(__CUDA_ARCH__)
+constexpr int kMostThreads = gather_threads(__CUDA_ARCH__ / 10);
+#else
+constexpr int kMostThreads = gather_threads(90);
+#endif
+
 // The bits of 1 and -1. For a dtype that no signs come in, bits that it cannot hold.
 BITROOF_DEVICE uint2 raw_signs(int32_t dtype) {
   switch (dtype) {
@@ -167,7 +173,7 @@ BITROOF_DEVICE void request_row(const Preparation& p, int64_t row, uint32_t zero
 }
 
 template <Output kOutput>
-__global__ void __launch_bounds__(kGatherThreads)
+__global__ void __launch_bounds__(kMostThreads)
     gather_kernel(const __grid_constant__ Preparation p, const __grid_constant__ Layout layout,
                   const __grid_constant__ BuiltIn<kOutput> built_in) {
   extern __shared__ uint4 shared_memory[];

@@ -17,13 +17,17 @@ inline constexpr int kPlainLength = 16;
 inline constexpr int kPlainThreads = 1024;
 inline constexpr int kPlainLargestBlock = 256;
 inline constexpr int kGatherLength = 32;
-inline constexpr int kGatherThreads = 896;  // all that a processor has registers for
+
+// All that a processor has registers for. Turing's code needs more of them.
+BITROOF_HOST_DEVICE constexpr int gather_threads(int architecture) {
+  return architecture < 80 ? 512 : 896;
+}
 
 // The gathering kernel's shared memory holds a zero, the row of x, and a padded run of floats for
 // each thread. Offsets into the first two have 16 bits.
 inline constexpr int kZeroBytes = 16;
 inline constexpr int kRunPitch = kGatherLength + 4;
-static_assert(kZeroBytes + 2 * kGatherThreads * kGatherLength <= 1 << 16);
+static_assert(kZeroBytes + 2 * gather_threads(90) * kGatherLength <= 1 << 16);
 
 struct Layout {
   int block;         // of the rotation; 1 if there is none

@@ -79,7 +79,8 @@ std::optional<Choice> choose_gather(const Preparation& p, const Device& device) 
     return vector.data != nullptr && vector.stride != 1;
   };
   if (t.rotation == BITROOF_ROTATION_CONVROT || is_strided(t.gather) ||
-      is_strided(t.column_scale) || p.out.cols > int64_t{kGatherThreads} * kGatherLength)
+      is_strided(t.column_scale) ||
+      p.out.cols > int64_t{gather_threads(device.architecture)} * kGatherLength)
     return std::nullopt;
   // A few rows are done sooner in pieces, as the general kernel takes them if they stay floats.
   constexpr int64_t kLongestPiece = kGeneralThreads * kGeneralLength;
@@ -93,7 +94,7 @@ std::optional<Choice> choose_gather(const Preparation& p, const Device& device) 
   if (shared_bytes + kStaticSharedBytes > device.block_shared_bytes) return std::nullopt;
   const int resident = std::clamp(
       device.processor_shared_bytes / (shared_bytes + kStaticSharedBytes + kReservedSharedBytes), 1,
-      kGatherThreads / threads);
+      gather_threads(device.architecture) / threads);
   // Few blocks should spread over all processors.
   constexpr int kMostPadded = 4;  // beyond which the padding for that would crowd one out
   const auto even_share = ceil_div<int64_t>(p.x.rows, device.processors);
