@@ -173,7 +173,8 @@ check-sdist: sdist
 check-git: $(VENV)/.has-tools
 	CMAKE_ARGS="$(CMAKE_ARGS) -DBITROOF_CUDA=OFF" $(TRY) "git+file://$(CURDIR)@$$(git rev-parse HEAD)"
 
-# Debian: g++-mingw-w64-x86-64-posix, wine, wine64 and googletest.
+# Debian: g++-mingw-w64-x86-64-posix, wine, wine64 and googletest. Wine's folder links to /, so it
+# stays out of the checkout, which is searched for the sdist.
 WINDOWS := $(abspath $(RELEASE))/windows
 MINGW := --toolchain "$(CURDIR)/cmake/mingw.cmake" -DCMAKE_BUILD_TYPE=Release
 
@@ -185,7 +186,8 @@ check-windows: $(VENV)/.has-tools
 	"$(BIN)/cmake" $(MINGW) $(CPU_ONLY) -B "$(WINDOWS)/bitroof" \
 	  -DGTest_DIR="$(WINDOWS)/prefix/lib/cmake/GTest"
 	"$(BIN)/cmake" --build "$(WINDOWS)/bitroof"
-	export WINEPREFIX="$(WINDOWS)/wine" WINEDEBUG=-all && wine wineboot && $(CTEST) "$(WINDOWS)/bitroof"
+	export WINEPREFIX=$$(mktemp -d) WINEDEBUG=-all && trap 'rm -rf "$$WINEPREFIX"' EXIT && \
+	  wine wineboot && $(CTEST) "$(WINDOWS)/bitroof"
 
 # On an x86 machine. Debian: g++-aarch64-linux-gnu, qemu-user and googletest.
 AARCH64 := $(abspath $(RELEASE))/aarch64
