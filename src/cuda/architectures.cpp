@@ -8,12 +8,13 @@ namespace {
 
 struct Architecture {
   int number;
+  int oldest_code;  // that has what its kernels cannot do without
   int block_shared_kib, processor_shared_kib;
 };
 
-constexpr std::array kArchitectures{Architecture{75, 64, 64},   Architecture{80, 163, 164},
-                                    Architecture{86, 99, 100},  Architecture{89, 99, 100},
-                                    Architecture{90, 227, 228}, Architecture{120, 99, 100}};
+constexpr std::array kArchitectures{Architecture{75, 75, 64, 64},   Architecture{80, 80, 163, 164},
+                                    Architecture{86, 80, 99, 100},  Architecture{89, 80, 99, 100},
+                                    Architecture{90, 90, 227, 228}, Architecture{120, 90, 99, 100}};
 
 constexpr int kFirstWithClusters = 90;
 
@@ -73,8 +74,7 @@ Status restrict_to(int architecture, Device& device) {
     return fail(BITROOF_INVALID_ARGUMENT,
                 "context.plan_as must be 0, 75, 80, 86, 89, 90 or 120, got %d", architecture);
   }
-  // sm_120's kernels use nothing that sm_90 lacks.
-  if (std::min(architecture, kFirstWithClusters) > device.architecture) {
+  if (found->oldest_code > device.architecture) {
     return fail(BITROOF_UNSUPPORTED,
                 "context.plan_as is %d, but this device runs code for sm_%d, which is older",
                 architecture, device.architecture);

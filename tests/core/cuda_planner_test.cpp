@@ -189,8 +189,10 @@ TEST(CudaArchitectures, PlanAsOnlyTakesAway) {
   EXPECT_EQ(device.clusters[0][1], 0);
   ASSERT_EQ(cuda::restrict_to(80, device), BITROOF_OK);
   EXPECT_EQ(device.block_shared_bytes, 99 << 10);
-  EXPECT_EQ(cuda::restrict_to(89, device), BITROOF_UNSUPPORTED);
-  EXPECT_TRUE(last_error_has("context.plan_as is 89, but this device runs code for sm_80"));
+  EXPECT_EQ(cuda::restrict_to(120, device), BITROOF_UNSUPPORTED);
+  EXPECT_TRUE(last_error_has("context.plan_as is 120, but this device runs code for sm_80"));
+  // As on an RTX 30 card, which runs sm_80's code.
+  EXPECT_EQ(cuda::restrict_to(86, device), BITROOF_OK);
   EXPECT_EQ(cuda::restrict_to(61, device), BITROOF_INVALID_ARGUMENT);
   EXPECT_TRUE(last_error_has("got 61"));
 }
