@@ -3,7 +3,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(bitroof_example LANGUAGES C)
 
-find_package(bitroof 0.1 REQUIRED)
+find_package(bitroof 0.2 REQUIRED)
 
 add_executable(linear linear.c)
 target_link_libraries(linear PRIVATE bitroof::bitroof)
