@@ -142,7 +142,8 @@ Entry& find_entry(Tiles tiles, int tile_m) {
       static_cast<size_t>(tiles) * kHeights + std::countr_zero(static_cast<unsigned>(tile_m / 8));
   return *select_entry<3 * kHeights>(index, []<class Index>(Index /*index*/) {
     constexpr auto kTiles = static_cast<Tiles>(Index::value / kHeights);
-    return &entry_of<kernel<T, kTiles, 8 << Index::value % kHeights>>();
+    return &entry_of<
+        kernel<T, kTiles, std::min(8 << Index::value % kHeights, tallest_tile(kTiles))>>();
   });
 }
 

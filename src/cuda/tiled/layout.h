@@ -25,6 +25,9 @@ BITROOF_HOST_DEVICE constexpr int chunk_bytes(Tiles tiles) {
   return chunk_code_bytes(tiles) + (tiles == Tiles::kMarlinE4m3 ? 0 : 2 * kTableBytes);
 }
 
+// AWQ's factors leave too few registers for 64 rows of x.
+constexpr int tallest_tile(Tiles tiles) { return tiles == Tiles::kAwq ? 32 : 64; }
+
 // On each processor, of kMaxWarps warps: the sums take 2 · tile_m registers.
 BITROOF_HOST_DEVICE constexpr int resident_blocks(int tile_m) { return tile_m > 16 ? 1 : 2; }
 

@@ -114,7 +114,8 @@ void search_tile(const Shape& shape, const Device& device, Schedule schedule,
 
 std::optional<Schedule> search(const Shape& shape, const Device& device) {
   std::optional<Schedule> best;
-  for (int tile_m = 8; tile_m <= 64 && (tile_m == 8 || tile_m < 2 * shape.m); tile_m *= 2) {
+  const int tallest = tallest_tile(static_cast<Tiles>(shape.line));
+  for (int tile_m = 8; tile_m <= tallest && (tile_m == 8 || tile_m < 2 * shape.m); tile_m *= 2) {
     if (tile_m < 32 && 2 * tile_m < shape.m) continue;
     for (int n_warps = 1; n_warps <= kMaxWarps; ++n_warps) {
       for (int warps = n_warps; warps <= kMaxWarps; warps *= 2) {
