@@ -5,6 +5,7 @@ The first product is torch's. So is the second, unless the layer's kernel can ta
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -107,6 +108,27 @@ def _as_matrix(rows: Tensor) -> Tensor:
     return rows if rows.ndim == 2 else rows[None].flatten(0, -2)
 
 
+@functools.lru_cache(maxsize=256)
+def _make_row_ratios(
+    ranks: tuple[int, ...], ratios: tuple[float, ...], device: torch.device, stream: int
+) -> Tensor:
+    """Filled on the device, as a copy would synchronize; so it is valid only on its `stream`."""
+    return torch.cat(
+        [
+            torch.full((rank, 1), ratio, dtype=torch.float32, device=device)
+            for rank, ratio in zip(ranks, ratios, strict=True)
+        ]
+    )
+
+
+def _row_ratios(ranks: tuple[int, ...], ratios: tuple[float, ...], device: torch.device) -> Tensor:
+    """Each adapter's ratio, for each of its rows. Making them anew would slow the host."""
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        return _make_row_ratios.__wrapped__(ranks, ratios, device, 0)
+    stream = torch._C._cuda_getCurrentRawStream(device.index)
+    return _make_row_ratios(ranks, ratios, device, stream)
+
+
 def _scaled_downs(adapters: Sequence[Adapter]) -> tuple[Tensor, float]:
     """The stacked down matrices, and a factor that is left for their product to apply."""
     downs = [down for down, _, _ in adapters]
@@ -116,13 +138,9 @@ def _scaled_downs(adapters: Sequence[Adapter]) -> tuple[Tensor, float]:
     largest = max(strengths, key=abs)
     stacked = _stack(downs, 0)
     if any(strength != largest for strength in strengths):
-        # One kernel. It gives each part a block or two, so whole adapters would take it 9 µs.
-        sizes, ratios = [], []
-        for down, strength in zip(downs, strengths, strict=True):
-            rank = down.shape[0]
-            sizes += [rank // 4] * 3 + [rank - rank // 4 * 3]
-            ratios += [strength / largest] * 4
-        torch._foreach_mul_(stacked.split_with_sizes(sizes), ratios)
+        ranks = tuple([down.shape[0] for down in downs])
+        ratios = tuple([strength / largest for strength in strengths])
+        stacked.mul_(_row_ratios(ranks, ratios, stacked.device))
     return stacked, largest
 
 
@@ -201,10 +219,19 @@ def multiply(
     out: Tensor | None, call: Sequence[Any], x: Tensor, input_act: int, adapters: Sequence[Adapter]
 ) -> Tensor:
     """The operator's `call`, plus the adapters' terms for the unquantized x, in bounded memory."""
-    ops.call(ops.check_linear, out, *call)
+    down, up, _ = adapters[0]
+    fits = x.ndim > 0 and x.shape[-1] == down.shape[1] and x.device == down.device
+    # The operator checks the rest, but torch's own products come first.
+    if (
+        out is not None
+        or input_act
+        or not fits
+        or x.dtype != down.dtype
+        or x.layout != torch.strided
+    ):
+        ops.call(ops.check_linear, out, *call)
     if out is None:
-        n = adapters[0][1].shape[0]
-        out = x.new_empty((*x.shape[:-1], n), dtype=call[2])
+        out = x.new_empty((*x.shape[:-1], up.shape[0]), dtype=call[2])
     adapters = [adapter for adapter in adapters if isinstance(adapter[2], Tensor) or adapter[2]]
     if adapters and out.numel() > 0:
         _Stacked(_padded(adapters), x, input_act, out, call[3]).multiply(out, call)
