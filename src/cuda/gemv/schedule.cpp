@@ -48,7 +48,7 @@ std::optional<Schedule> search(const Shape& shape, const Device& device) {
   std::optional<Schedule> best;
   const int64_t tiles = ceil_div(shape.n, int64_t{kTileRows});
   const auto consider = [&](int64_t blocks, int warps) {
-    if (const auto schedule = estimate(shape, device, blocks, warps)) keep_cheaper(best, *schedule);
+    keep_cheaper(best, estimate(shape, device, blocks, warps));
   };
   // Either a few equal blocks for each processor, or many small ones that balance themselves.
   for (int resident = 1; resident <= 3; ++resident) {

@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kGeneralThreads)
   } else {
     const int64_t row = blockIdx.x;
     const int last = layout.pieces - 1;
-    Encoder<kOutput> encoder;
+    Encoder<kOutput> encoder{};
     encoder.prepare(p, built_in);
     RowSize<kOutput> size;
     float factor = 1;

@@ -103,7 +103,8 @@ class StageScales {
   BITROOF_DEVICE void request(const Weight& w, const Block& block, int step) {
     const FactorLayout& factors = block.layout.factors;
     pending_.request_scales(
-        w, factors, pending_.group_of(w, factors, (step + lane_in_quad()) * kPromotionColumns));
+        w, factors,
+        PendingAffines<2>::group_of(w, factors, (step + lane_in_quad()) * kPromotionColumns));
   }
 
   PendingAffines<2> pending_;
