@@ -150,6 +150,27 @@ def test_load_reads_what_save_pretrained_wrote_without_a_config(make, format, tm
     assert torch.equal(run(bitroof.load(make(), tmp_path)), run(model))
 
 
+@pytest.mark.parametrize("reloaded", [False, True])
+def test_from_pretrained_draws_no_random_weights_without_a_config(reloaded, tmp_path):
+    model = bitroof.quantize_model(llama(), "int4")
+    if reloaded:
+        bitroof.save(model, tmp_path / "int4.safetensors")
+        model = bitroof.load(llama(), tmp_path / "int4.safetensors")
+    model.save_pretrained(tmp_path / "saved")
+    with pytest.raises(RuntimeError, match="mismatched"):
+        type(model).from_pretrained(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("configured", [False, True])
+def test_a_dequantized_model_is_saved_as_a_dense_one(configured, tmp_path):
+    model = (
+        quantized_copy(llama(), tmp_path) if configured else bitroof.quantize_model(llama(), "int8")
+    )
+    bitroof.dequantize_model(model).save_pretrained(tmp_path / "saved")
+    assert "quantization_config" not in json.loads((tmp_path / "saved/config.json").read_text())
+    assert torch.equal(run(type(model).from_pretrained(tmp_path / "saved")), run(model))
+
+
 def test_an_adapter_loads_onto_a_saved_model(tmp_path):
     peft = pytest.importorskip("peft")
     quantized_copy(llama(), tmp_path, "int4").save_pretrained(tmp_path / "saved")

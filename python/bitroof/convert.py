@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import fnmatch
 import importlib
+import importlib.util
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import TypeVar, cast
@@ -178,7 +179,11 @@ def replace_modules(model: nn.Module, replacements: Mapping[nn.Module, nn.Module
         if module in replacements:
             parent, _, child = name.rpartition(".")
             model.get_submodule(parent).register_module(child, replacements[module])
-    if any(base.__name__ == "ModelMixin" for base in type(model).__mro__):
+    bases = {base.__name__ for base in type(model).__mro__}
+    # The module is new in transformers 5, which bitroof's quantizer needs.
+    if "PreTrainedModel" in bases and importlib.util.find_spec("transformers.core_model_loading"):
+        importlib.import_module("bitroof.huggingface.for_transformers").update_quantizer(model)
+    if "ModelMixin" in bases:
         # diffusers' sequential and streamed offloading would leave buffers on the GPU.
         for layer in in_blocks(model).intersection(replacements.values()):
             if isinstance(layer, Linear):

@@ -155,3 +155,16 @@ class Quantizer(HfQuantizer):
 
 
 register_quantizer(NAME)(Quantizer)
+
+
+def update_quantizer(model: Any) -> None:
+    """After layers were replaced, makes save_pretrained write what the model now holds.
+
+    Without a quantizer it would leave out the weights, and from_pretrained would draw random ones.
+    """
+    quantizer = getattr(model, "hf_quantizer", None)
+    if any(isinstance(module, Linear) for module in model.modules()):
+        if quantizer is None:
+            model.hf_quantizer = Quantizer(BitroofConfig())
+    elif isinstance(quantizer, Quantizer):
+        quantizer.remove_quantization_config(model)
