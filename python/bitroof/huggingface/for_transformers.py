@@ -167,4 +167,4 @@ def update_quantizer(model: Any) -> None:
         if quantizer is None:
             model.hf_quantizer = Quantizer(BitroofConfig())
     elif isinstance(quantizer, Quantizer):
-        quantizer.remove_quantization_config(model)
+        quantizer.remove_quantization_config(model)  # type: ignore[no-untyped-call]
