@@ -50,8 +50,7 @@ Status check_quantized_input(const bitroof_linear_args& args) {
           args.input_act, args.activations);
   BITROOF_TRY(check_view("quantized x", args.x, Types::kCodes));
   BITROOF_TRY(check_has_data("x", args.x));
-  BITROOF_TRY(check_row_scales("x_scale", args.x_scale, args.x.rows));
-  return check_disjoint("the output", args.y, "x_scale", as_column(args.x_scale));
+  return check_row_scales("x_scale", args.x_scale, args.x.rows);
 }
 
 Status check_lora(const bitroof_linear_args& args) {
@@ -106,6 +105,7 @@ Status check_linear(const bitroof_weight* weight, const bitroof_linear_args* giv
   BITROOF_TRY(check_pairing(w, prepared_dtype(args.activations, args.x.dtype), args.activations));
   BITROOF_TRY(check_output("the output", args.y, args.x.rows, w.n));
   BITROOF_TRY(check_disjoint("the output", args.y, "x", args.x));
+  BITROOF_TRY(check_disjoint("the output", args.y, "x_scale", as_column(args.x_scale)));
   const Vector& bias = args.bias;
   BITROOF_TRY(
       check_optional_vector("bias", bias, Types::kFloats, w.n, "one for each output feature"));
