@@ -25,6 +25,8 @@ from reference import (
     W4A4,
     W8A8,
     Case,
+    Format,
+    assert_within,
 )
 
 pytestmark = pytest.mark.cuda
@@ -108,12 +110,45 @@ def test_quantized_activations_beyond_2_to_the_31(form):
         case.check({kernel: repeats.amin(0), f"{kernel} ": repeats.amax(0)}, pattern)
 
 
+Q4_K = Format("uint", 4, (1, 32), torch.uint8, "shift", coarse=(1, 8))
+REWRITTEN = {
+    "q4_k": Q4_K,
+    "q6_k": Format("uint", 6, (1, 16), torch.int8, "zero_point", coarse=(1, 16)),
+    "blocks": Format("table", 4, (3, 64), F16, coarse=(5, 2)),
+    "rotated": replace(Q4_K, transform="convrot"),
+    "int8 activations": replace(Q4_K, activations="int8"),
+    "rows": replace(W8A8, coarse=(7, 1)),
+}
+
+
+@pytest.mark.parametrize("form", REWRITTEN.values(), ids=REWRITTEN)
+@pytest.mark.parametrize("limit", [None, 500_000])
+def test_two_levels_of_scales_in_one_slab_or_many(form, limit):
+    case = Case(form, 2333, 1280, "cuda")
+    bias = case.draw(2333, dtype=F16)
+    for m in (1, 16, 50, 300):
+        x = case.draw(m, 1280, dtype=F16)
+        assert "cuda_folded" in case.verify(Backend.native("cuda"), x, bias, scratch_limit=limit)
+
+
+@pytest.mark.parametrize("form", [INT4, CONVROT, ORBIT3], ids=["int4", "convrot", "orbit3"])
+@pytest.mark.parametrize("n", [0, 300, 9000], ids=["empty", "one slab", "two slabs"])
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_16_bit_gradients_are_as_exact_as_a_dense_layers(form, n, dtype):
+    case = Case(form, n, 4096, "cuda")
+    x = torch.zeros(2, 19, 4096, dtype=dtype, device="cuda", requires_grad=True)
+    dy = torch.randn(2, 19, n, dtype=dtype, device="cuda")
+    bitroof.linear(x, case.w).backward(dy)
+    typical = (dy.double().square() @ case.dense.square()).sqrt()
+    assert_within(x.grad, dy.double() @ case.dense, 3 * torch.finfo(dtype).eps * typical)
+
+
 def test_a_weight_beyond_four_gibibytes():
     require_memory(12)
     case = Case(INT8, 61, 65536, "cuda")
     codes, scale = (tensor.repeat(1075, 1) for tensor in case.w.tensors[:2])
     w = bitroof.Weight.int8(codes.view(torch.int8), scale)
-    x = case.draw(2, 65536, dtype=BF16)
+    x = case.draw(40, 65536, dtype=BF16)
     for kernel, y in Backend.native("cuda").results(x, w).items():
         repeats = y.unflatten(1, (-1, 61))
         case.check({kernel: repeats.amin(1), f"{kernel} ": repeats.amax(1)}, x)

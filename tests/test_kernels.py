@@ -152,9 +152,12 @@ def test_every_row_of_the_kernel_table_runs(kernel):
         pytest.skip(f"this machine cannot run {kernel}")
     backend = Backend(kernel.split("_")[0], (kernel,))
     served = 0
-    for form, m in itertools.product((TUNED | QUANTIZED_FORMATS).values(), (1, 64, 600)):
+    half = BF16 if has_tuned_bf16(backend.device) else F16
+    calls = [(form, half) for form in (*TUNED.values(), *QUANTIZED_FORMATS.values())]
+    calls += [(replace(INT4, coarse=(1, 2)), half), (INT4, F32)]
+    for (form, dtype), m in itertools.product(calls, (1, 64, 600)):
         case = Case(form, 256, 512, backend.device)
-        x = case.draw(m, 512, dtype=BF16 if has_tuned_bf16(backend.device) else F16)
+        x = case.draw(m, 512, dtype=dtype)
         if backend.accepting(x, case.w, **case.mode):
             served += len(case.verify(backend, x))
     assert served > 0

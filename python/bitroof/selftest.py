@@ -74,7 +74,8 @@ class Tester:
 
     def run(self) -> None:
         input_acts = itertools.cycle([None, None, "gelu_tanh", None, "swiglu"])
-        for case in itertools.chain(self._quantized_weights(), self._foreign_weights()):
+        cases = self._quantized_weights(), self._foreign_weights(), [self._two_level_weight()]
+        for case in itertools.chain(*cases):
             text, tensors = case.weight.layout.text, case.weight.tensors
             if case.activations != "float":
                 tensors = portable.with_rounded_table(tensors)
@@ -102,6 +103,22 @@ class Tester:
             tensors = Tensors(codes.view(torch.uint8), scale, -8 * scale if group else None)
             weight = bitroof.Weight(layout.text, tensors, torch.float32)
             yield Case(f"{bits} bits in layout {order}", weight, (1, 16, 60))
+
+    def _two_level_weight(self) -> Case:
+        """As GGUF's Q4_K."""
+        n, k = 200, 512
+        plain = bitroof.quantize(self._random(n, k) / math.sqrt(k), "int4", group_size=32).tensors
+        coarse = self._random(n, k // 256).abs_().add_(0.5)
+        weight = bitroof.Weight.affine(
+            *plain[:3],
+            bits=4,
+            shape=(n, k),
+            group_size=32,
+            coarse_scale=coarse,
+            coarse_shift=coarse,
+            coarse_block=(1, 256),
+        )
+        return Case("int4 with two levels of scales", weight, (1, 16, 60))
 
     def _test(
         self, case: Case, stored: Tensor, m: int, dtype: torch.dtype, input_act: str | None

@@ -10,8 +10,8 @@ if(BITROOF_CHECK_KERNELS)
 endif()
 
 target_sources(bitroof_core PRIVATE
-  architectures.cpp backend.cpp device.cpp launch.cpp
-  add_parts.cu align.cu dequantize.cu general.cu sum_rows.cu widened.cu
+  architectures.cpp backend.cpp device.cpp launch.cpp rewriting.cpp
+  add_parts.cu align.cu dequantize.cu expanded.cu fma.cu folded.cu general.cu sum_rows.cu widened.cu
   prepare/general.cu prepare/plain.cu prepare/gather.cu prepare/schedule.cpp
   gemv/schedule.cpp gemv/kernel.cu
   few_rows/schedule.cpp few_rows/bf16.cu few_rows/f16.cu

@@ -167,6 +167,12 @@ BITROOF_DEVICE Run load_run(const Matrix& matrix, int64_t row, int col) {
   return run;
 }
 
+// The same for a bias, which may be absent.
+BITROOF_DEVICE Run load_bias_run(const Vector& bias, int n) {
+  if (bias.data == nullptr) return {};
+  return load_run({bias.data, bias.dtype, 1, bias.length, 0, bias.stride}, 0, n);
+}
+
 // The same for quantized x.
 BITROOF_DEVICE Run load_code_run(const Matrix& x, int64_t row, int col) {
   const uint8_t* start = static_cast<const uint8_t*>(x.data) + offset_of(x, row, col);

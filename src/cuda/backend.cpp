@@ -17,6 +17,9 @@ const Backend& backend() {
       Kernel{"cuda_wgmma_8bit", schedule_wgmma_8bit, run_wgmma, true, true},
 #endif
       Kernel{"cuda_widened", schedule_widened, run_widened},
+      Kernel{"cuda_folded", schedule_folded, run_folded},
+      Kernel{"cuda_expanded", schedule_expanded, run_expanded},
+      Kernel{"cuda_fma", schedule_fma, run_fma},
       Kernel{"cuda_general", schedule_general, run_general},
       Kernel{"tiled_cuda", schedule_tiled, run_tiled, false},
 #if defined(BITROOF_WITH_WGMMA)

@@ -30,6 +30,7 @@ struct Shape {
   bool has_row_sums = false;
   bool has_lora = false;
   bool in_tiles = false;  // of AWQ or Marlin
+  bool dense = false;     // W has x's dtype, and both count as twice as many int8 values
 
   [[nodiscard]] const Instance& instance() const { return kInstances[static_cast<size_t>(line)]; }
   [[nodiscard]] ByteCodes byte_codes() const { return static_cast<ByteCodes>(line); }

@@ -1,18 +1,15 @@
 // Expands a weight to floats.
 #include <algorithm>
 
-#include "cuda/any_weight.cuh"
 #include "cuda/kernels.h"
 #include "cuda/tiled/kernels.h"
+#include "cuda/whole_rows.cuh"
 #include "format/layouts.h"
 
 namespace bitroof::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kRunsPerLane = 4;
-constexpr int kWarpStep = kWarpSize * kRunLength;
-constexpr int kSegment = kWarpStep * kRunsPerLane;  // of one row, for one warp
 
 __global__ void __launch_bounds__(kThreads)
     dequantize_kernel(const __grid_constant__ Weight w, const __grid_constant__ Matrix out) {
@@ -25,17 +22,10 @@ __global__ void __launch_bounds__(kThreads)
   for (int64_t segment = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kWarpSize;
        segment < w.n * segments_per_row; segment += warps) {
     const auto n = static_cast<int>(segment / segments_per_row);
-    const int k =
-        static_cast<int>(segment % segments_per_row) * kSegment + lane_index() * kRunLength;
     RowReader reader;
     reader.start(w, n, 1.0F, false);
-    Window windows[kRunsPerLane];
-    reader.request(w, k, kWarpStep, windows);
-#pragma unroll
-    for (int i = 0; i < kRunsPerLane; ++i) {
-      const int col = k + i * kWarpStep;
-      if (col < w.k) store_run(out, n, col, reader.decode(w, code_values, windows[i], col));
-    }
+    store_segment(w, code_values, reader, static_cast<int>(segment % segments_per_row) * kSegment,
+                  out, n);
   }
 }
 

@@ -5,11 +5,10 @@
 // K, it need not be the instruction's own.
 #include <algorithm>
 
-#include "cuda/any_weight.cuh"
-#include "cuda/decoders/code_unit.cuh"
 #include "cuda/decoders/to_bytes.cuh"
 #include "cuda/kernels.h"
 #include "cuda/tiles.cuh"
+#include "cuda/whole_rows.cuh"
 
 namespace bitroof::cuda {
 namespace {
@@ -100,28 +99,6 @@ struct FloatProduct {
     return own;
   }
 };
-
-// A row with one scale and no shift enters the product as exact codes, and is scaled at the end.
-BITROOF_DEVICE bool scales_after_sum(const Weight& w) { return !is_grouped(w) && !has_shift(w); }
-
-// What row n's weights are divided by before they are rounded to T. Whole warps call it, with
-// kLanes lanes to each row.
-template <class T, int kLanes>
-BITROOF_DEVICE float find_row_unit(const Weight& w, int n) {
-  if constexpr (std::is_floating_point_v<T>) {
-    return 1.0F;
-  } else {
-    if (scales_after_sum(w)) return code_unit<T>(w);
-    if (kIsBf16<T>) return 1.0F;
-    const float largest = largest_code_value(w);
-    float bound = 0;
-    for (int64_t group = threadIdx.x % kLanes; group < w.scale.values.cols; group += kLanes) {
-      const Affine affine = load_affine(w, n, static_cast<int>(group * w.scale.group_cols));
-      bound = fmaxf(bound, fabsf(affine.scale) * largest + fabsf(affine.shift));
-    }
-    return f16_row_unit(max_over_lanes<kLanes>(bound));
-  }
-}
 
 template <class Product>
 BITROOF_DEVICE void multiply_tile(const Problem& p, const float* code_values, float step,
@@ -238,8 +215,12 @@ std::optional<Schedule> schedule_general(const Problem& p, const Device& device,
   const bool is_short = schedule.tile_m == kShortTile;
   const int64_t tiles =
       ceil_div(p.x.rows, schedule.tile_m) * ceil_div<int64_t>(p.w.n, is_short ? 16 : 32);
-  const double tile_cycles =
-      static_cast<double>(p.w.k) * (is_short ? 10 : 45) * (is_quantized(p.x) ? 16 : 1);
+  double tile_cycles = static_cast<double>(p.w.k) * (is_short ? 10 : 45);
+  if (is_quantized(p.x)) {
+    tile_cycles *= 16;
+  } else if (!has_tensor_cores(device, p.x.dtype)) {
+    tile_cycles *= is_short ? 3 : 9;
+  }
   schedule.cost_us = 6 + static_cast<double>(ceil_div<int64_t>(tiles, 2 * device.processors)) *
                              tile_cycles / device.cycles_per_us;
   return schedule;

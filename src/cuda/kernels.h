@@ -15,6 +15,9 @@ Status describe(const Context& context, Device& device);
 std::optional<Schedule> schedule_general(const Problem&, const Device&, int64_t scratch_limit);
 Status run_general(const Problem&, const Schedule&, const Device&, const Context&);
 
+std::optional<Schedule> schedule_fma(const Problem&, const Device&, int64_t scratch_limit);
+Status run_fma(const Problem&, const Schedule&, const Device&, const Context&);
+
 std::optional<Schedule> schedule_gemv(const Problem&, const Device&, int64_t scratch_limit);
 Status run_gemv(const Problem&, const Schedule&, const Device&, const Context&);
 
@@ -31,6 +34,12 @@ std::optional<Schedule> schedule_wgmma_8bit(const Problem&, const Device&, int64
 
 std::optional<Schedule> schedule_widened(const Problem&, const Device&, int64_t scratch_limit);
 Status run_widened(const Problem&, const Schedule&, const Device&, const Context&);
+
+std::optional<Schedule> schedule_folded(const Problem&, const Device&, int64_t scratch_limit);
+Status run_folded(const Problem&, const Schedule&, const Device&, const Context&);
+
+std::optional<Schedule> schedule_expanded(const Problem&, const Device&, int64_t scratch_limit);
+Status run_expanded(const Problem&, const Schedule&, const Device&, const Context&);
 
 // y = bias + the sum of `count` contiguous M × N matrices, of under 2^30 elements in all.
 Status add_parts(const Problem&, const float* parts, int count, const Device&, const Context&);

@@ -1,26 +1,11 @@
 // All inline PTX. Shared memory is named by 32-bit addresses, which keeps its arithmetic cheap.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <cstdint>
-#include <type_traits>
+#include "cuda/basics.cuh"
 
 #define BITROOF_DEVICE __device__ __forceinline__
 
-namespace bitroof::cuda {
-
-using F16 = __half;
-using Bf16 = __nv_bfloat16;
-
-template <class T>
-inline constexpr bool kIsBf16 = std::is_same_v<T, Bf16>;
-
-inline constexpr int kWarpSize = 32;
-inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
-
-namespace ptx {
+namespace bitroof::cuda::ptx {
 
 #if __CUDA_ARCH__ == 900
 inline constexpr bool kIsHopper = true;
@@ -387,5 +372,4 @@ BITROOF_DEVICE void send(uint32_t address, int rank, uint32_t barrier, float val
       : "memory");
 }
 
-}  // namespace ptx
-}  // namespace bitroof::cuda
+}  // namespace bitroof::cuda::ptx

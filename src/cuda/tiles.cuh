@@ -5,6 +5,15 @@
 
 namespace bitroof::cuda {
 
+// One block's share of the problem.
+struct BlockShare {
+  int64_t first_m;
+  int first_n;
+  int rows_m, rows_n;  // that exist
+  int first_step, steps;
+  int part;  // of K
+};
+
 template <class Index>
 struct TilePosition {
   Index m;

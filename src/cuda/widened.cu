@@ -8,6 +8,7 @@
 #include "cuda/backend.h"
 #include "cuda/decoders/to_bytes.cuh"
 #include "cuda/kernels.h"
+#include "cuda/rewriting.h"
 
 namespace bitroof::cuda {
 namespace {
@@ -50,10 +51,7 @@ __global__ void __launch_bounds__(kThreads)
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   Run run = load_run(sums, row, col);
-  const Vector& bias = p.bias;
-  const Run biases = bias.data != nullptr
-                         ? load_run({bias.data, bias.dtype, 1, p.w.n, 0, bias.stride}, 0, col)
-                         : Run{};
+  const Run biases = load_bias_run(p.bias, col);
   const float x_scale = load(p.x_scale, row);
 #pragma unroll
   for (int i = 0; i < kRunLength; ++i) run.values[i] = run.values[i] * x_scale + biases.values[i];
@@ -65,12 +63,15 @@ int64_t y_row_bytes(const Weight& w) { return round_up(4 * w.n, kScratchAlignmen
 
 // Scratch holds the table, the rows of x, and their sums. While planning, it is null.
 Problem widened(const Problem& p, int64_t rows, char* scratch) {
-  const auto at = [&](int64_t offset) { return scratch != nullptr ? scratch + offset : nullptr; };
   Problem wide{p.w};
   if (has_rounded_table(p.w, p.x)) wide.w.table = {scratch, BITROOF_F32, p.w.table.length, 1};
-  wide.x = {at(kTableBytes), BITROOF_F16, rows, p.w.k, x_row_bytes(p.w) / 2, 1};
-  wide.y = {
-      at(kTableBytes + rows * x_row_bytes(p.w)), BITROOF_F32, rows, p.w.n, y_row_bytes(p.w) / 4, 1};
+  wide.x = {in_scratch(scratch, kTableBytes), BITROOF_F16, rows, p.w.k, x_row_bytes(p.w) / 2, 1};
+  wide.y = {in_scratch(scratch, kTableBytes + rows * x_row_bytes(p.w)),
+            BITROOF_F32,
+            rows,
+            p.w.n,
+            y_row_bytes(p.w) / 4,
+            1};
   return wide;
 }
 
@@ -89,18 +90,13 @@ std::optional<Schedule> schedule_widened(const Problem& p, const Device& device,
                            : static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(most)));
   const Problem wide = widened(p, rows, nullptr);
   const double own_us = 4 + 2.0 * static_cast<double>(rows * row_bytes) / device.bytes_per_us;
-  std::optional<Schedule> best;
-  for (int index = 0; const Kernel& kernel : backend().kernels) {
-    if (const auto inner = kernel.reads_rows ? kernel.schedule(wide, device, 0) : std::nullopt) {
-      keep_cheaper(best, Schedule{.cost_us = (inner->cost_us + own_us) *
-                                             static_cast<double>(ceil_div(p.x.rows, rows)),
-                                  .scratch_bytes = kTableBytes + rows * row_bytes,
-                                  .variant = index,
-                                  .tile_m = rows});
-    }
-    ++index;
-  }
-  return best;
+  const auto inner = cheapest_kernel(backend().kernels, wide, device, 0);
+  if (!inner) return std::nullopt;
+  return Schedule{
+      .cost_us = (inner->cost_us + own_us) * static_cast<double>(ceil_div(p.x.rows, rows)),
+      .scratch_bytes = kTableBytes + rows * row_bytes,
+      .variant = static_cast<int>(inner->kernel - backend().kernels.data()),
+      .tile_m = rows};
 }
 
 Status run_widened(const Problem& p, const Schedule& schedule, const Device& device,

@@ -32,6 +32,23 @@ struct Problem {
 
 inline bool has_lora(const Problem& problem) { return problem.lora_up.cols > 0; }
 
+// The part of a problem that gives columns [first, first + count) of y, but for its weight.
+inline Problem output_slice(Problem problem, int64_t first, int64_t count) {
+  problem.y.cols = count;
+  if (first > 0) problem.y.data = address_of(problem.y, 0, first);
+  if (Vector& bias = problem.bias; bias.data != nullptr) {
+    bias.data = static_cast<char*>(bias.data) + first * bias.stride * dtype_bytes(bias.dtype);
+    bias.length = count;
+  }
+  return problem;
+}
+
+// While planning, `scratch` is null. So is a table that is absent, so a plan's get a placeholder.
+inline char* in_scratch(char* scratch, int64_t offset) {
+  alignas(kScratchAlignment) static char placeholder;
+  return scratch != nullptr ? scratch + offset : &placeholder;
+}
+
 // All that a choice of kernel may depend on, so that planning can be tested without the hardware.
 struct Device {
   bitroof_backend backend = BITROOF_CPU;

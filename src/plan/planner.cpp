@@ -87,8 +87,11 @@ Status make_plan(const Backend& backend, const Device& device, const Problem& pr
   plan = *best;
   if (plan.scratch_bytes > 0) plan.scratch_bytes += kAlignmentSlack;
   // A search among slabs can end elsewhere under a lower limit, such as the plan's own scratch.
+  // Slabs of W win only in long calls, which can afford a second search.
+  constexpr double kLongUs = 100;
   const bool in_slabs = plan.staged_rows > 0 && plan.staged_rows < problem.x.rows;
-  if (in_slabs && plan.scratch_bytes < scratch_limit)
+  const bool is_long = plan.scratch_bytes > 0 && plan.cost_us > kLongUs;
+  if ((in_slabs || is_long) && plan.scratch_bytes < scratch_limit)
     return make_plan(backend, device, problem, plan.scratch_bytes, only_kernel, plan);
   return BITROOF_OK;
 }

@@ -93,7 +93,9 @@ std::optional<Plan> plan_staged(const Backend& backend, const Kernel& kernel, co
     keep_cheaper(best, plan);
     const bool has_room = 4 * bytes <= limit;  // else the kernel may have been short of scratch
     if (has_room && rival && best && best->cost_us > kHopeless * rival->cost_us) break;
-    if (plan->schedule.scratch_bytes == 0 && (rows == all || since_best >= kLookahead)) break;
+    const bool needs_no_room = plan->schedule.scratch_bytes == 0;
+    if (needs_no_room && rows == all) break;
+    if ((needs_no_room || has_room) && since_best >= kLookahead) break;
   }
   return best;
 }

@@ -58,14 +58,7 @@ Problem slab_problem(Problem problem, int64_t first, int64_t rows, char* scratch
     Matrix& table = grid->values;
     if (table.data == nullptr) continue;
     if (has_permuted_factors(whole)) {
-      // Null would mean that there is no table, so a plan's points at an aligned placeholder.
-      alignas(kScratchAlignment) static char placeholder;
-      table = {scratch != nullptr ? scratch + offset : &placeholder,
-               table.dtype,
-               rows,
-               table.cols,
-               1,
-               rows};
+      table = {in_scratch(scratch, offset), table.dtype, rows, table.cols, 1, rows};
       offset += table_bytes(whole, table, rows);
     } else if (grid->group_rows == 1) {
       table = row_slice(table, first, rows);
@@ -73,13 +66,7 @@ Problem slab_problem(Problem problem, int64_t first, int64_t rows, char* scratch
       grid->group_rows = rows;
     }
   }
-  problem.y.cols = rows;
-  if (first > 0) problem.y.data = address_of(problem.y, 0, first);
-  if (Vector& bias = problem.bias; bias.data != nullptr) {
-    bias.data = static_cast<char*>(bias.data) + first * bias.stride * dtype_bytes(bias.dtype);
-    bias.length = rows;
-  }
-  return problem;
+  return output_slice(problem, first, rows);
 }
 
 }  // namespace bitroof

@@ -43,6 +43,10 @@ Plan plan_for(const Problem& problem, const Device& device,
 std::string name_of(const Plan& plan) { return plan.kernel->name; }
 bool is_general(const Plan& plan) { return name_of(plan) == "cuda_general"; }
 
+bool is_for_many_rows(const Plan& plan) {
+  return name_of(plan) == "cuda_many_rows" || name_of(plan) == "cuda_expanded";
+}
+
 Problem with_dtype(Problem problem, int32_t dtype) {
   problem.x.dtype = problem.y.dtype = dtype;
   return problem;
@@ -94,15 +98,28 @@ TEST(CudaPlanner, GivesManyRowsToMmaOnlyWithoutWgmma) {
           quantizing(floats, BITROOF_ACTIVATIONS_INT8, BITROOF_CODE_SIGNED, 8),
           quantizing(floats, BITROOF_ACTIVATIONS_ORBIT4, BITROOF_CODE_TABLE, 3)}) {
       for (const Device& device : gpus_without_wgmma())
-        EXPECT_EQ(name_of(plan_for(problem, device)), "cuda_many_rows") << device.architecture;
+        EXPECT_TRUE(is_for_many_rows(plan_for(problem, device))) << device.architecture;
     }
   }
 #if defined(BITROOF_WITH_WGMMA)
   for (int64_t m = 1; m < 40000; m += 1 + m / 2) {
     for (const int64_t n : {64, 1024, 4096, 28672})
-      EXPECT_NE(name_of(plan_for(problem_of(m, n, 4096), hopper())), "cuda_many_rows") << m;
+      EXPECT_FALSE(is_for_many_rows(plan_for(problem_of(m, n, 4096), hopper()))) << m;
   }
 #endif
+}
+
+TEST(CudaPlanner, KeepsTwoLevelsOfScalesFromTheGeneralKernel) {
+  for (const Device& device : all_gpus()) {
+    for (const int64_t m : {1, 16, 4608}) {
+      for (const int64_t n : {4096, 128256}) {
+        Problem problem = with_dtype(problem_of(m, n, 4096, 32), BITROOF_F16);
+        problem.w.coarse_scale = {{in_scratch(nullptr, 0), BITROOF_F16, n, 16, 16, 1}, 1, 256};
+        EXPECT_FALSE(is_general(plan_for(problem, device))) << device.architecture << ", " << m;
+        EXPECT_TRUE(is_general(plan_for(problem, device, 0)));
+      }
+    }
+  }
 }
 
 TEST(CudaPlanner, MultipliesFp8OnlyFromAdaOn) {
@@ -175,7 +192,9 @@ TEST(CudaPlanner, PlansAnyShapeWithinTheDevicesMeans) {
       const int largest_cluster = device.architecture >= 90 ? Device::kLargestCluster : 1;
       EXPECT_TRUE(plan.schedule.split <= largest_cluster || plan.schedule.scratch_bytes > 0);
       EXPECT_TRUE(device.has_wgmma || name_of(plan) != "cuda_wgmma");
-      EXPECT_EQ(plan_for(problem, device, plan.scratch_bytes).kernel, plan.kernel);
+      EXPECT_EQ(name_of(plan_for(problem, device, plan.scratch_bytes)), name_of(plan))
+          << problem.x.rows << " x " << problem.w.n << " x " << k << " in round " << round
+          << ", sm_" << device.architecture;
     }
   }
 }

@@ -3,10 +3,10 @@ find_package(CUDAToolkit REQUIRED)
 find_package(GTest REQUIRED)
 
 set(kernels
-  add_parts.cu sum_rows.cu gemv/kernel.cu few_rows/bf16.cu few_rows/f16.cu
+  add_parts.cu expanded.cu fma.cu sum_rows.cu gemv/kernel.cu few_rows/bf16.cu few_rows/f16.cu
   many_rows/bf16.cu many_rows/f16.cu many_rows/bytes.cu tiled/bf16.cu tiled/f16.cu)
 set(sources
-  format/status.cpp cuda/architectures.cpp
+  format/status.cpp cuda/architectures.cpp cuda/rewriting.cpp
   cuda/gemv/schedule.cpp cuda/few_rows/schedule.cpp cuda/many_rows/schedule.cpp
   cuda/tiled/schedule.cpp)
 list(TRANSFORM kernels PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)

@@ -16,7 +16,9 @@
 #undef __shared__
 #undef __grid_constant__
 #undef __launch_bounds__
+#undef __noinline__
 #define __shared__ static
+#define __noinline__
 #define __grid_constant__
 #define __launch_bounds__(...)
 
@@ -56,6 +58,12 @@ Value __shfl_xor_sync(unsigned lanes, Value value, unsigned flips) {
 }
 
 inline float __fdividef(float a, float b) { return a / b; }
+
+inline float __fmul_rn(float a, float b) { return a * b; }
+
+inline uint32_t __funnelshift_rc(uint32_t low, uint32_t high, uint32_t shift) {
+  return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> std::min(shift, 32U));
+}
 
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
   return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> shift % 32);

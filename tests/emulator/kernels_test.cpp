@@ -19,6 +19,8 @@ using cuda::Codes;
 constexpr Kernel kGemv{"gemv", cuda::schedule_gemv, cuda::run_gemv};
 constexpr Kernel kFewRows{"few rows", cuda::schedule_few_rows, cuda::run_few_rows};
 constexpr Kernel kManyRows{"many rows", cuda::schedule_many_rows, cuda::run_many_rows};
+constexpr Kernel kExpanded{"expanded", cuda::schedule_expanded, cuda::run_expanded};
+constexpr Kernel kFma{"fma", cuda::schedule_fma, cuda::run_fma};
 constexpr Kernel kTiled{"tiled", cuda::schedule_tiled, cuda::run_tiled};
 
 struct Format {
@@ -99,7 +101,8 @@ struct Case {
     const int32_t x_dtype = x.matrix().dtype;
     const int32_t y_dtype = y.matrix().dtype;
     // Tables, and the weights of groups, are rounded to x's dtype. Their errors average out.
-    const bool rounds = !x_scale.is_present() && (w.table.is_present() || w.scale.group_cols != 0);
+    const bool rounds =
+        dtype_bytes(x_dtype) == 2 && (w.table.is_present() || w.scale.group_cols != 0);
     const double rounding = rounds ? 8 * rounding_error(x_dtype, 1) : 0;
     const double step = x_dtype == BITROOF_I8 ? w.table_step() : 0;
     std::vector<double> inputs;
@@ -288,6 +291,32 @@ TEST(Emulated, SplitsKThroughScratchOnlyIfThereIsSome) {
   }
   EXPECT_EQ(check(kFewRows, device, Case(kInt4, BITROOF_BF16, 5, 8, 30000, random), 0).split, 1);
   EXPECT_EQ(check(kManyRows, device, Case(kInt4, BITROOF_F16, 20, 8, 2900, random), 0).split, 1);
+}
+
+TEST(Emulated, ExpandsAnyWeightInSlabs) {
+  Random random(9);
+  for (const Format format :
+       {kInt4, kInt8, Format{BITROOF_CODE_TABLE, 8}, Format{BITROOF_CODE_E4M3, 8, 24, true}}) {
+    for (const int architecture : {75, 86}) {
+      const Case call(format, architecture == 75 ? BITROOF_F16 : BITROOF_BF16,
+                      random.between(32, 200), random.between(130, 150), random.between(70, 130),
+                      random);
+      EXPECT_LT(check(kExpanded, small_gpu(architecture), call, 30000).tile_n, call.w.n);
+    }
+  }
+  const Case wide(kInt4, BITROOF_BF16, 125, 253, 300, random);
+  for (const int architecture : {80, 86}) check(kExpanded, small_gpu(architecture), wide);
+  const Case deep(kInt4, BITROOF_F16, 33, 9, 4200, random);
+  EXPECT_GT(check(kExpanded, described_gpu(86, 40, 0.9), deep).scratch_bytes, 100000);
+}
+
+TEST(Emulated, MultipliesManyRowsWithoutTensorCores) {
+  Random random(10);
+  const Format ragged{BITROOF_CODE_TABLE, 5, 12, true};
+  EXPECT_EQ(check(kFma, small_gpu(75), Case(kInt4, BITROOF_BF16, 250, 251, 150, random)).tile_m,
+            128);
+  EXPECT_EQ(check(kFma, small_gpu(86, 9), Case(ragged, BITROOF_F32, 70, 131, 45, random)).tile_m,
+            64);
 }
 
 // Tiles come with scales and shifts of x's dtype.

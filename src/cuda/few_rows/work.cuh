@@ -6,13 +6,7 @@
 
 namespace bitroof::cuda::few_rows {
 
-// One block's share of the problem.
-struct Work {
-  int64_t first_m;
-  int first_n;
-  int rows_m, rows_n;  // that exist
-  int first_step, steps;
-  int part;  // of K
+struct Work : BlockShare {
   int rank;  // in the cluster
 };
 

@@ -1,4 +1,5 @@
-// The many-row kernel's operands for int8 and e4m3 inputs.
+// The many-row kernel's operands for int8 and e4m3 inputs, and for dense weights of 16 bits, whose
+// bytes tensor cores take in the same order.
 //
 // Integer sums are exact, and scaled at the end. FP8 tensor cores keep too few bits of a long sum,
 // so each stage's is scaled and added in f32; those scales may therefore change along K.
@@ -8,14 +9,15 @@
 namespace bitroof::cuda::many_rows {
 namespace {
 
-template <ByteCodes kCodes, int kShape>
+template <ByteCodes kCodes, int kShape, class T = uint8_t>
 class ByteProduct {
+  static constexpr bool kIsDense = sizeof(T) == 2;
   static constexpr bool kIsFp8 = is_fp8(kCodes);
 
  public:
   using Tile = many_rows::Tile<kShape>;
-  using Input = uint8_t;
-  using Sum = std::conditional_t<kIsFp8, float, int>;
+  using Input = T;
+  using Sum = std::conditional_t<kIsFp8 || kIsDense, float, int>;
   static constexpr int kInputBits = 8;
   static constexpr int kCodeBits = traits_of(kCodes).bits;
   static constexpr int kInputRows = 16;  // in one read
@@ -89,6 +91,8 @@ class ByteProduct {
             tile[element] += partial[element] * weights.scales[2 * i + element / 2];
             partial[element] = 0;
           }
+        } else if constexpr (kIsDense) {
+          ptx::mma<T>(tile, weights.tiles[i], inputs[2 * j], inputs[2 * j + 1]);
         } else {
           ptx::mma_int8(tile, weights.tiles[i], inputs[2 * j], inputs[2 * j + 1]);
         }
@@ -138,6 +142,18 @@ Entry& find_entry(ByteCodes codes, int shape) {
           return nullptr;
         }
       });
+}
+
+Entry& find_dense_entry(int32_t dtype, int shape) {
+  return *select_entry<kTileShapes.size()>(shape, [&]<class Index>(Index /*index*/) -> Entry* {
+    if constexpr (has_dense_tile(Index::value)) {
+      return dtype == BITROOF_BF16
+                 ? &entry_of<kernel<ByteProduct<ByteCodes::kInt8, Index::value, Bf16>>>()
+                 : &entry_of<kernel<ByteProduct<ByteCodes::kInt8, Index::value, F16>>>();
+    } else {
+      return nullptr;
+    }
+  });
 }
 
 }  // namespace bitroof::cuda::many_rows

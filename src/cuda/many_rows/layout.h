@@ -10,6 +10,9 @@ namespace bitroof::cuda::many_rows {
 // Parts of K begin on multiples of this, and so with a stage and a span.
 inline constexpr int kPartColumns = 256;
 
+// A weight of this width holds values of x's dtype, with one f32 scale for each row.
+inline constexpr int kDenseBits = 16;
+
 // The bytes from one row to the next in a stage, for `columns` values of `bits` bits (0: any).
 // Powers of two are swizzled, and the rest padded to an odd multiple of 16 bytes. Either way eight
 // rows fall in different banks.
@@ -55,6 +58,7 @@ enum TileName : uint8_t {
   kSquare,
   kSquareWide,
   kTwoSums,
+  kSquareWideDeep,
 };
 
 inline constexpr std::array kTileShapes{
@@ -69,6 +73,7 @@ inline constexpr std::array kTileShapes{
     TileShape{128, 128, 64, 64, 64, 2, 3},  // kSquare
     TileShape{128, 256, 64, 64, 64, 1},     // kSquareWide
     TileShape{128, 128, 64, 32, 64, 1},     // kTwoSums
+    TileShape{128, 256, 64, 64, 64, 1, 4},  // kSquareWideDeep
 };
 
 // Each costs a second of build time. Of two that are alike, a weight gets the narrower or longer if
@@ -97,6 +102,10 @@ constexpr bool has_tile(ByteCodes codes, int tile) {
   return tile == kTallLongSteps && codes != ByteCodes::kLevelsAnyWidth;
 }
 
+constexpr bool has_dense_tile(int tile) {
+  return tile == kSquare || tile == kSquareWide || tile == kSquareWideDeep;
+}
+
 // Shared memory holds the decoder's table, then the stages. A stage holds x, then codes.
 struct Layout {
   uint32_t m_tiles, n_tiles;
@@ -115,5 +124,6 @@ struct Layout {
 template <int32_t kInputDtype>
 Entry& find_entry(int instance, int shape);
 Entry& find_entry(ByteCodes codes, int shape);
+Entry& find_dense_entry(int32_t dtype, int shape);
 
 }  // namespace bitroof::cuda::many_rows

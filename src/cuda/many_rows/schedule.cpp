@@ -22,7 +22,9 @@ int shared_bytes(const Shape& shape, const TileShape& tile) {
          tile.stages * tile.stage_bytes(8 * shape.x_bytes(), shape.traits().bits);
 }
 
-bool has_integer_sums(const Shape& shape) { return shape.quantized && !is_fp8(shape.byte_codes()); }
+bool has_integer_sums(const Shape& shape) {
+  return shape.quantized && !shape.dense && !is_fp8(shape.byte_codes());
+}
 
 int64_t part_columns(const Shape& shape, int parts) {
   const auto pieces = ceil_div<int64_t>(shape.k, kPartColumns);
@@ -93,16 +95,19 @@ std::optional<Schedule> estimate(const Shape& shape, const Device& device, Sched
   return schedule;
 }
 
+bool has_tile(const Shape& shape, int tile) {
+  if (shape.dense) return has_dense_tile(tile);
+  return shape.quantized ? many_rows::has_tile(shape.byte_codes(), tile)
+                         : many_rows::has_tile(shape.instance(), tile);
+}
+
 std::optional<Schedule> search(const Shape& shape, const Device& device) {
   const int64_t most_parts =
       shape.has_scratch ? std::min<int64_t>(ceil_div<int64_t>(shape.k, kPartColumns), kMostParts)
                         : 1;
   std::optional<Schedule> best;
   for (int variant = 0; variant < std::ssize(kTileShapes); ++variant) {
-    if (!(shape.quantized ? has_tile(shape.byte_codes(), variant)
-                          : has_tile(shape.instance(), variant))) {
-      continue;
-    }
+    if (!has_tile(shape, variant)) continue;
     const TileShape& tile = kTileShapes[static_cast<size_t>(variant)];
     for (int split = 1; split <= most_parts; ++split) {
       for (int resident = 1; resident <= tile.resident; ++resident) {
@@ -129,7 +134,6 @@ Layout make_layout(const Problem& p, const Schedule& schedule) {
   layout.parts = schedule.split;
   layout.part_rows = schedule.split > 1 ? static_cast<int>(p.x.rows) : 0;
   layout.by_parts = Divisor(schedule.split);
-  layout.pieces = ceil_div(static_cast<int>(p.w.k), kPartColumns);
   const bool usual_dtype = is_quantized(p.x) || p.y.dtype == p.x.dtype || p.y.dtype == BITROOF_F32;
   layout.stores_runs =
       usual_dtype && p.w.n % 4 == 0 && has_aligned_rows(p.y, 4 * dtype_bytes(p.y.dtype));
@@ -137,7 +141,23 @@ Layout make_layout(const Problem& p, const Schedule& schedule) {
   return layout;
 }
 
+// How the kernel sees a product with a dense weight.
+Problem in_bytes(Problem p) {
+  p.w.bits = 8;
+  p.w.k *= 2;
+  p.x.row_stride *= 2;
+  return p;
+}
+
+std::optional<Shape> dense_shape_of(const Problem& p) {
+  if (!has_aligned_rows(p.x, 16)) return std::nullopt;
+  Shape shape = shape_of(in_bytes(p), static_cast<int>(ByteCodes::kInt8));
+  shape.quantized = shape.dense = true;
+  return shape;
+}
+
 std::optional<Shape> find_shape(const Problem& p, const Device& device) {
+  if (p.w.bits == kDenseBits) return dense_shape_of(p);
   if (!is_quantized(p.x)) return has_tensor_cores(device, p.x.dtype) ? shape_of(p) : std::nullopt;
   return p.x.dtype == BITROOF_I8 || device.has_fp8_mma ? quantized_shape_of(p) : std::nullopt;
 }
@@ -148,6 +168,7 @@ int64_t row_sum_bytes(const Shape& shape) {
 }
 
 Entry& entry_for(const Shape& shape, int32_t x_dtype, int tile) {
+  if (shape.dense) return find_dense_entry(x_dtype, tile);
   if (shape.quantized) return find_entry(shape.byte_codes(), tile);
   return x_dtype == BITROOF_BF16 ? find_entry<BITROOF_BF16>(shape.line, tile)
                                  : find_entry<BITROOF_F16>(shape.line, tile);
@@ -161,7 +182,7 @@ std::optional<Schedule> schedule_many_rows(const Problem& p, const Device& devic
   using namespace many_rows;
   const auto shape = find_shape(p, device);
   if (!shape || scratch_limit < row_sum_bytes(*shape) || shape->m > kMaxIndex ||
-      std::max(p.x.row_stride * shape->x_bytes(), p.w.row_stride_bits / 8) > kMaxPitch) {
+      std::max(p.x.row_stride * dtype_bytes(p.x.dtype), p.w.row_stride_bits / 8) > kMaxPitch) {
     return std::nullopt;
   }
   auto schedule = remembered_within<search>(*shape, device, scratch_limit - row_sum_bytes(*shape));
@@ -185,12 +206,13 @@ Status run_many_rows(const Problem& p, const Schedule& schedule, const Device& d
   }
   return run_in_parts(p, schedule.split, device, context, [&](const Problem& parts) {
     Layout layout = make_layout(parts, schedule);
+    layout.pieces = ceil_div(static_cast<int>(shape.k), kPartColumns);
     layout.stage_offset = table_bytes(shape);
     layout.row_sums = row_sums;
     const LaunchShape grid{count_items(shape, tile, schedule.split), tile.threads(),
                            shared_bytes(shape, tile), 1, schedule.resident};
-    return launch(entry_for(shape, p.x.dtype, schedule.variant), grid, device, context, parts,
-                  layout);
+    return launch(entry_for(shape, p.x.dtype, schedule.variant), grid, device, context,
+                  shape.dense ? in_bytes(parts) : parts, layout);
   });
 }
 

@@ -34,7 +34,7 @@ class InputFactors {
 template <class Product>
 class TileWriter {
   using Tile = typename Product::Tile;
-  static constexpr bool kQuantized = Product::kInputBits == 8;
+  static constexpr bool kQuantized = sizeof(typename Product::Input) == 1;
   static constexpr int kRows = Tile::kQuadRows;      // of W
   static constexpr int kColumns = Tile::kWarpM / 4;  // rows of x
   using Values = float[kColumns][kRows];

@@ -9,14 +9,7 @@
 
 namespace bitroof::cuda::tiled {
 
-// One block's share of the problem.
-struct Work {
-  int64_t first_m;
-  int first_n;
-  int rows_m, rows_n;  // that exist
-  int first_step, steps;
-  int part;  // of K
-};
+using Work = BlockShare;
 
 template <int kTileM>
 BITROOF_DEVICE Work find_work(const Problem& p, const Layout& layout) {

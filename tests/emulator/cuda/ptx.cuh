@@ -5,22 +5,12 @@
 #include <cstring>
 
 #include "builtins.h"
+#include "cuda/basics.cuh"
 #include "format/scalar.h"
 
 #define BITROOF_DEVICE inline
 
-namespace bitroof::cuda {
-
-using F16 = __half;
-using Bf16 = __nv_bfloat16;
-
-template <class T>
-inline constexpr bool kIsBf16 = std::is_same_v<T, Bf16>;
-
-inline constexpr int kWarpSize = 32;
-inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
-
-namespace ptx {
+namespace bitroof::cuda::ptx {
 
 inline constexpr bool kIsHopper = false;
 
@@ -178,5 +168,4 @@ void cluster_arrive();
 void cluster_wait();
 void send(uint32_t address, int rank, uint32_t barrier, float value);
 
-}  // namespace ptx
-}  // namespace bitroof::cuda
+}  // namespace bitroof::cuda::ptx
