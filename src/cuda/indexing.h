@@ -55,6 +55,11 @@ struct GridPitch {
   uint32_t row, col;  // bytes
 };
 
+inline GridPitch pitch_of(const Matrix& values) {
+  return {static_cast<uint32_t>(values.row_stride * dtype_bytes(values.dtype)),
+          static_cast<uint32_t>(values.col_stride * dtype_bytes(values.dtype))};
+}
+
 // The weight's grids, prepared so that finding a group's factors takes few instructions.
 struct FactorLayout {
   Divisor group_rows, group_cols;
@@ -63,10 +68,6 @@ struct FactorLayout {
 };
 
 inline FactorLayout factor_layout(const Weight& w) {
-  const auto pitch_of = [](const Matrix& values) {
-    return GridPitch{static_cast<uint32_t>(values.row_stride * dtype_bytes(values.dtype)),
-                     static_cast<uint32_t>(values.col_stride * dtype_bytes(values.dtype))};
-  };
   const float count = is_integer(w) ? static_cast<float>(1 << w.bits) : 1.0F;
   const float lowest = w.code_type == BITROOF_CODE_SIGNED ? -count / 2 : 0.0F;
   return {Divisor(w.scale.group_rows),
