@@ -95,6 +95,17 @@ def test_accelerate_offloads(mode, format, device, tmp_path):
         assert places == {"cpu" if mode == "hook" else "meta"}
 
 
+@pytest.mark.filterwarnings("ignore:.*offloaded modules")
+def test_an_offloaded_model_is_saved_whole(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    model = quantized(llama)
+    expected, places = run(model), {"model": "cpu", "lm_head": "disk"}
+    accelerate.dispatch_model(model, places, offload_dir=tmp_path, offload_buffers=True)
+    assert model.lm_head.weight.is_meta
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(run(bitroof.load(llama(), tmp_path / "saved")), expected)
+
+
 def places_in_blocks(model):
     layers = quantized_layers(model).items()
     return {layer.codes.device.type for name, layer in layers if "blocks" in name}

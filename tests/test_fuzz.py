@@ -149,7 +149,7 @@ def test_layers_of_other_libraries(fuzz, name):
     fuzz(vector.write, vector.model)
 
 
-SAVED = sorted({path.stem for path in (GOLDEN / "saved").iterdir()} - {"expected"})
+SAVED = sorted({path.stem for path in (GOLDEN / "saved").glob("*.safetensors")} - {"expected"})
 
 
 @pytest.mark.parametrize("name", SAVED)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import bitroof
-from checkpoint_files import as_bytes, read, write_folder
+from checkpoint_files import GOLDEN, as_bytes, read, write_folder
 from tiny_models import flux, gpt2, llama, quantized_layers, run, with_rounded_weights
 
 transformers = pytest.importorskip("transformers")
@@ -61,6 +62,7 @@ def test_quantizing_saving_and_loading(make, format, count, device, tmp_path):
     assert not any(info.values()), info
     assert_same_weights(model, again)
     assert torch.equal(run(again, device), expected)
+    assert again.state_dict().keys() == model.state_dict().keys() >= dense.state_dict().keys()
     # The files are in bitroof's own format.
     assert torch.equal(run(bitroof.load(dense, tmp_path / "saved"), device), expected)
 
@@ -143,32 +145,78 @@ def test_bad_settings_are_refused_before_any_download(options, message):
         bitroof.BitroofConfig(**options)
 
 
-@pytest.mark.parametrize(("make", "format"), [(gpt2, "orbit3"), (llama, "fp8"), (flux, "int4")])
-def test_load_reads_what_save_pretrained_wrote_without_a_config(make, format, tmp_path):
-    model = bitroof.quantize_model(make(), format)
+@pytest.mark.parametrize(
+    ("make", "part", "format"),
+    [
+        (gpt2, "", "orbit3"),
+        (llama, "", "fp8"),
+        (llama, "model.layers.0", "int8"),
+        (flux, "", "int4"),
+        (flux, "transformer_blocks.0", "int8"),
+    ],
+)
+def test_a_folder_without_a_config_is_read_by_load_alone(make, part, format, tmp_path):
+    model = make()
+    bitroof.quantize_model(model.get_submodule(part), format)
     model.save_pretrained(tmp_path)
     assert torch.equal(run(bitroof.load(make(), tmp_path)), run(model))
+    with pytest.raises((RuntimeError, ValueError), match="mismatched_sizes"):
+        type(model).from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("reloaded", [False, True])
-def test_from_pretrained_draws_no_random_weights_without_a_config(reloaded, tmp_path):
+@pytest.mark.parametrize("make", [llama, flux])
+def test_a_model_that_load_filled_keeps_its_config(make, tmp_path):
+    model = quantized_copy(make(), tmp_path, "orbit3", loading={"dtype": torch.bfloat16})
+    model.save_pretrained(tmp_path / "first")
+    bitroof.load(make(), tmp_path / "first").save_pretrained(tmp_path / "second")
+    shutil.copy(tmp_path / "first/config.json", tmp_path / "second")
+    again = type(model).from_pretrained(tmp_path / "second", dtype=torch.bfloat16)
+    assert_same_weights(model, again)
+    assert torch.equal(run(again), run(model))
+
+
+def test_from_pretrained_draws_no_random_weights_for_a_file_of_save(tmp_path):
     model = bitroof.quantize_model(llama(), "int4")
-    if reloaded:
-        bitroof.save(model, tmp_path / "int4.safetensors")
-        model = bitroof.load(llama(), tmp_path / "int4.safetensors")
+    model.config.save_pretrained(tmp_path)
+    bitroof.save(model, tmp_path / "model.safetensors")
+    with pytest.raises(RuntimeError, match="mismatched_sizes"):
+        type(model).from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("make", [llama, flux])
+def test_folders_of_earlier_releases_still_open(make):
+    folders, kind = GOLDEN / "saved/pretrained", type(make())
+    expected, _ = read(folders / "expected.safetensors")
+    assert bitroof.BitroofConfig  # whose import registers it
+    name = f"{make.__name__}-config"
+    model, info = kind.from_pretrained(folders / name, output_loading_info=True)
+    assert not any(info.values()), info
+    assert_close(run(model, length=2), expected[name], **CLOSE)
+
+    name = f"{make.__name__}-in-memory"
+    bitroof.load(bitroof.dequantize_model(model), folders / name)
+    assert_close(run(model, length=2), expected[name], **CLOSE)
+
+
+def test_a_state_dict_of_an_earlier_release_still_loads():
+    folders, name = GOLDEN / "saved/pretrained", "flux-in-memory"
+    kind = type(flux())
+    model = bitroof.quantize_model(kind.from_config(kind.load_config(folders / name)), "orbit3")
+    model.load_state_dict(read(folders / name / "diffusion_pytorch_model.safetensors")[0])
+    assert_close(run(model, length=2), read(folders / "expected.safetensors")[0][name], **CLOSE)
+
+
+@pytest.mark.parametrize("make", [gpt2, flux])
+@pytest.mark.parametrize("method", [False, True])
+def test_a_dequantized_model_is_saved_as_a_dense_one(make, method, tmp_path):
+    model = quantized_copy(make(), tmp_path, "int4")
+    expected = run(copy.deepcopy(model))
+    (type(model).dequantize if method else bitroof.dequantize_model)(model)
     model.save_pretrained(tmp_path / "saved")
-    with pytest.raises(RuntimeError, match="mismatched"):
-        type(model).from_pretrained(tmp_path / "saved")
-
-
-@pytest.mark.parametrize("configured", [False, True])
-def test_a_dequantized_model_is_saved_as_a_dense_one(configured, tmp_path):
-    model = (
-        quantized_copy(llama(), tmp_path) if configured else bitroof.quantize_model(llama(), "int8")
-    )
-    bitroof.dequantize_model(model).save_pretrained(tmp_path / "saved")
     assert "quantization_config" not in json.loads((tmp_path / "saved/config.json").read_text())
-    assert torch.equal(run(type(model).from_pretrained(tmp_path / "saved")), run(model))
+    again = type(model).from_pretrained(tmp_path / "saved")
+    assert not quantized_layers(again)
+    assert_close(run(again), expected, **CLOSE)
 
 
 def test_an_adapter_loads_onto_a_saved_model(tmp_path):
@@ -215,17 +263,6 @@ def test_a_damaged_layer_is_named(tmp_path):
     write_folder(tmp_path, tensors, metadata=metadata)
     with pytest.raises(ValueError, match=r"model\.layers\.1\.mlp\.up_proj"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-
-
-@pytest.mark.parametrize("make", [gpt2, flux])
-def test_dequantize_gives_a_dense_model_that_saves(make, tmp_path):
-    model = quantized_copy(make(), tmp_path, "int4")
-    expected = run(copy.deepcopy(model))
-    model.dequantize()
-    model.save_pretrained(tmp_path / "saved")
-    again = type(model).from_pretrained(tmp_path / "saved")
-    assert not quantized_layers(again)
-    assert_close(run(again), expected, **CLOSE)
 
 
 @pytest.mark.parametrize("saved", [False, True])

@@ -96,6 +96,16 @@ def test_a_bad_state_dict_leaves_the_layer_unchanged(name, spoil, message):
     assert contents(layer) == before
 
 
+def test_dense_and_quantized_state_dicts_do_not_pass_for_each_other():
+    dense, layer = nn.Linear(192, 24), make_layer("int8")
+    state = layer.state_dict()
+    with pytest.raises(RuntimeError, match="size mismatch for weight"):
+        dense.load_state_dict(state, strict=False)
+    assert layer.load_state_dict(dense.state_dict(), strict=False).unexpected_keys == ["weight"]
+    assert layer.load_state_dict(state) == ([], [])
+    assert "weight" in state
+
+
 def test_loading_into_a_broadcast_scale():
     source = make_layer("int8")
     w = bitroof.Weight.int8(torch.zeros(24, 192, dtype=torch.int8), torch.ones(1).expand(24))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import fnmatch
 import importlib
-import importlib.util
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import TypeVar, cast
@@ -80,6 +79,9 @@ def dequantize_model(model: Model, *, dtype: torch.dtype | None = None) -> Model
         if getattr(getattr(module, "base_layer", None), "replaces_conv1d", False):
             module.fan_in_fan_out = True  # type: ignore[assignment]
     replace_modules(model, replacements)
+    for module in model.modules():  # or a saved copy would claim to be quantized
+        if vars(module).get("quantization_method") == "bitroof":
+            vars(module)["hf_quantizer"].remove_quantization_config(module)
     return model
 
 
@@ -179,15 +181,16 @@ def replace_modules(model: nn.Module, replacements: Mapping[nn.Module, nn.Module
         if module in replacements:
             parent, _, child = name.rpartition(".")
             model.get_submodule(parent).register_module(child, replacements[module])
-    bases = {base.__name__ for base in type(model).__mro__}
-    # The module is new in transformers 5, which bitroof's quantizer needs.
-    if "PreTrainedModel" in bases and importlib.util.find_spec("transformers.core_model_loading"):
-        importlib.import_module("bitroof.huggingface.for_transformers").update_quantizer(model)
-    if "ModelMixin" in bases:
+    if derives_from(model, "ModelMixin"):
         # diffusers' sequential and streamed offloading would leave buffers on the GPU.
         for layer in in_blocks(model).intersection(replacements.values()):
             if isinstance(layer, Linear):
                 hold_codes_as_parameter(layer)
+
+
+def derives_from(model: nn.Module, name: str) -> bool:
+    """isinstance for a class of another library, which would take seconds to import."""
+    return any(base.__name__ == name for base in type(model).__mro__)
 
 
 def hold_codes_as_parameter(layer: Linear) -> None:

@@ -22,6 +22,15 @@ from bitroof.weight import Weight, check_finite
 _SHARED = ("table", "gather", "column_scale")
 
 
+def stand_in() -> Tensor:
+    """What a saved layer has in place of a dense weight. Its shape fits no dense layer.
+
+    Loaders take a missing weight for one that is yet to be trained, and draw it at random. All of
+    them refuse one of the wrong shape.
+    """
+    return torch.zeros(1, dtype=torch.uint8, device="cpu")
+
+
 class Linear(nn.Linear):
     """An nn.Linear with a Weight. Casts such as `.half()` change the bias and `weight.dtype` only.
 
@@ -136,6 +145,12 @@ class Linear(nn.Linear):
     def set_extra_state(self, state: Tensor) -> None:
         """Nothing to do: _load_from_state_dict has found it equal to this layer's."""
 
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "weight"] = stand_in()
+
     def _check_state(self, layout: Tensor | None, given: dict[str, Tensor]) -> None:
         """Refuses the weight as a whole, so that a layer is never left with parts of two."""
         if layout is not None and layout.tolist() != self.get_extra_state().tolist():
@@ -181,6 +196,8 @@ class Linear(nn.Linear):
                     blank = old.new_empty(new.shape, dtype=new.dtype)
                     is_parameter = name in self._parameters
                     setattr(self, name, nn.Parameter(blank, False) if is_parameter else blank)
+        if getattr(state_dict.get(prefix + "weight"), "shape", None) == stand_in().shape:
+            del state_dict[prefix + "weight"]  # from the loader's own copy
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )

@@ -19,6 +19,7 @@ from bitroof.checkpoints.slots import Slot, find_slots
 from bitroof.checkpoints.source import Entry, Source
 from bitroof.convert import (
     Activations,
+    derives_from,
     is_conv1d,
     is_plain,
     modes_of,
@@ -208,8 +209,7 @@ class _Plan:
         """A buffer that is never saved. A transformers model can compute its own again."""
         value = slot.value
         assert isinstance(value, Tensor)
-        bases = [base.__name__ for base in type(self.model).__mro__]
-        if not value.is_meta or "PreTrainedModel" not in bases:
+        if not value.is_meta or not derives_from(self.model, "PreTrainedModel"):
             return None if value.is_meta else value
         # On a copy with nothing but such buffers in memory, so that nothing else is touched.
         module = copy.copy(slot.module)

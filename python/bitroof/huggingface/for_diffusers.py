@@ -12,24 +12,16 @@ from torch import Tensor
 from bitroof.checkpoints.formats.native import encode
 from bitroof.convert import dequantize_model
 from bitroof.huggingface.config import NAME, BitroofConfig
-from bitroof.huggingface.layers import METADATA, Conversion, encoded
+from bitroof.huggingface.layers import METADATA, Capabilities, Conversion, encoded
 
 
-class Quantizer(DiffusersQuantizer):
+class Quantizer(Capabilities, DiffusersQuantizer):
     """Replaces each layer when its weight arrives, which for a saved layer is a blank."""
 
     quantization_config: BitroofConfig  # type: ignore[assignment]
     use_keep_in_fp32_modules = True
     _conversion: Conversion  # while from_pretrained runs
     _files: list[str] | None = None
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
-
-    @property
-    def is_compileable(self) -> bool:
-        return True
 
     @property
     def is_serializable(self) -> bool:
@@ -91,7 +83,7 @@ class Quantizer(DiffusersQuantizer):
         return {name: p.dtype for name, p in named if not self._conversion.is_pending(name)}
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        self._conversion.check_complete()
+        self._conversion.finish()
         del self._conversion
 
     def get_state_dict_and_metadata(
@@ -101,11 +93,15 @@ class Quantizer(DiffusersQuantizer):
             raise ValueError("safe_serialization must be True, as bitroof never opens a pickle")
         return encoded(state_dict, lambda _, w: encode(w)), dict(METADATA)
 
-    def _dequantize(self, model: Any) -> Any:
-        # diffusers leaves the config, with which a saved copy would claim to be quantized.
+    def dequantize(self, model: Any) -> Any:
+        return dequantize_model(model)
+
+    def remove_quantization_config(self, model: Any) -> None:
+        """As transformers' quantizers have it. diffusers' own dequantize leaves the config."""
         kept = {key: value for key, value in model.config.items() if key != "quantization_config"}
         model._internal_dict = type(model.config)(kept)
-        return dequantize_model(model)
+        model.is_quantized = False
+        del model.hf_quantizer, model.quantization_method
 
 
 auto.AUTO_QUANTIZER_MAPPING[NAME] = Quantizer

@@ -16,10 +16,10 @@ from transformers.core_model_loading import (
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
-from bitroof.checkpoints.formats.native import encode_native
+from bitroof.checkpoints.formats.native import StateDict, encode_native
 from bitroof.convert import dequantize_model
 from bitroof.huggingface.config import NAME, BitroofConfig
-from bitroof.huggingface.layers import METADATA, Conversion, encoded
+from bitroof.huggingface.layers import METADATA, Capabilities, Conversion, encoded
 from bitroof.module import Linear
 from bitroof.quantizers import quantize
 from bitroof.weight import Weight
@@ -63,17 +63,9 @@ class _Replace(ConversionOps):
         return {f"{name}.{part}": t for part, t in held._asdict().items() if t is not None}
 
 
-class Quantizer(HfQuantizer):
+class Quantizer(Capabilities, HfQuantizer):
     quantization_config: BitroofConfig
     _conversion: Conversion  # while from_pretrained runs
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
-
-    @property
-    def is_compileable(self) -> bool:
-        return True
 
     def is_serializable(self) -> bool:
         return True
@@ -101,9 +93,11 @@ class Quantizer(HfQuantizer):
             return key if key in state else rename_source_key(key, renamings, [], prefix, state)[0]
 
         conversion.read(self._files, rename)
-        for name, w in conversion.pending.items():
+        for name, w in list(conversion.pending.items()):
             assert w is not None
             conversion.install(name, w.to("meta"))  # so that a device map sees the true sizes
+            if isinstance(conversion.stored[name], StateDict):  # which the loader fills unaided
+                del conversion.pending[name]
         # The loader would report the tensors that bitroof has read as unexpected.
         names = {*conversion.stored, *(s.prefix[:-1] for s in conversion.stored.values())}
         model._keys_to_ignore_on_load_unexpected = {
@@ -127,7 +121,7 @@ class Quantizer(HfQuantizer):
         return _Replace(self._conversion)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        self._conversion.check_complete()
+        self._conversion.finish()
         del self._conversion
         # Saving must not fuse, split or permute codes as it would the original's dense weights.
         model._weight_conversions = []
@@ -142,11 +136,10 @@ class Quantizer(HfQuantizer):
                 with align_module_device(layer, torch.device("cpu")):
                     state |= layer.state_dict(prefix=f"{name}.")
 
+        # Never ComfyUI's layout: without bitroof, transformers would skip the unknown method, and
+        # cast its INT8 codes to floats.
         def encode(name: str, w: Weight) -> dict[str, Tensor]:
-            # Without bitroof, transformers would skip the unknown method, and cast INT8 codes to
-            # floats or draw missing weights at random. A weight of the wrong shape stops it.
-            stand_in = torch.zeros(1, dtype=torch.uint8, device="cpu")
-            return {**encode_native(w, layers[name].replaces_conv1d), "weight": stand_in}
+            return encode_native(w, layers[name].replaces_conv1d)
 
         return encoded(state, encode), dict(METADATA)
 
@@ -155,16 +148,3 @@ class Quantizer(HfQuantizer):
 
 
 register_quantizer(NAME)(Quantizer)
-
-
-def update_quantizer(model: Any) -> None:
-    """After layers were replaced, makes save_pretrained write what the model now holds.
-
-    Without a quantizer it would leave out the weights, and from_pretrained would draw random ones.
-    """
-    quantizer = getattr(model, "hf_quantizer", None)
-    if any(isinstance(module, Linear) for module in model.modules()):
-        if quantizer is None:
-            model.hf_quantizer = Quantizer(BitroofConfig())
-    elif isinstance(quantizer, Quantizer):
-        quantizer.remove_quantization_config(model)  # type: ignore[no-untyped-call]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from bitroof.checkpoints.detect import detect
 from bitroof.checkpoints.layer import Layer
@@ -37,6 +38,18 @@ _ROUTERS = ("gate", "router")
 _MODULATION = re.compile(r"(^|[._])(norm\d*|mod|modulation|adaln)([._]|$)", re.IGNORECASE)
 
 
+class Capabilities:
+    """What both libraries ask of a quantizer."""
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
 class Conversion:
     """The layers that one call of from_pretrained has still to replace, by module name."""
 
@@ -44,6 +57,7 @@ class Conversion:
         self.model, self.config = model, config
         self.pending: dict[str, Weight | None] = {}  # None: a dense weight will arrive
         self.stored: dict[str, Layer] = {}
+        self._hooks: list[RemovableHandle] = []
         self._aliases: dict[str, list[str]] = {}  # all the names of a shared module
         names: dict[nn.Module, list[str]] = {}
         for name, module in model.named_modules(remove_duplicate=False):
@@ -112,13 +126,22 @@ class Conversion:
         if old.bias is not None:
             new.bias = old.bias  # which may not have been loaded yet
         hold_codes_as_parameter(new)  # which device maps count, and offloaders move
+        hook = new.register_state_dict_post_hook(_drop_stand_in)  # type: ignore[no-untyped-call]
+        self._hooks.append(hook)
         for alias in self._aliases[name]:
             self.model.set_submodule(alias, new)
         return new
 
-    def check_complete(self) -> None:
+    def finish(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
         if left := [name for name, w in self.pending.items() if w is not None]:
             raise ValueError(f"the library did not load the quantized layer {left[0]}")
+
+
+def _drop_stand_in(_: nn.Module, state: dict[str, Tensor], prefix: str, __: object) -> None:
+    """The loaders take each key of a model's state dict for an attribute that they must fill."""
+    del state[prefix + "weight"]
 
 
 def encoded(

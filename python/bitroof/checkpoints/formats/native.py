@@ -26,6 +26,7 @@ from bitroof.layout import (
     Layout,
     Tensors,
 )
+from bitroof.module import stand_in
 from bitroof.transforms import Transform
 from bitroof.weight import Weight, check_finite
 
@@ -116,7 +117,7 @@ class Native(Layer):
 class StateDict(Layer):
     """A bitroof.Linear's own state, as save_pretrained writes it without a BitroofConfig."""
 
-    parts = ("_extra_state", *_TENSORS)
+    parts = ("_extra_state", *_TENSORS, "weight")
     transposes_conv1d = True
     label = "bitroof state dict"
 
@@ -206,4 +207,5 @@ def encode_native(w: Weight, transposed: bool) -> dict[str, Tensor]:
         options["coarse_block"] = [layout.coarse_rows, layout.coarse_cols]
     if layout.rotation != NO_ROTATION:
         options |= {"rotation": _ROTATIONS[layout.rotation], "rotation_block": layout.block}
-    return {_OPTIONS: _as_tensor(options), **{f"weight_{name}": t for name, t in held.items()}}
+    parts = {f"weight_{name}": tensor for name, tensor in held.items()}
+    return {_OPTIONS: _as_tensor(options), "weight": stand_in(), **parts}
