@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
+from bitroof.layout import ALIGNMENT
+
 # bitroof_activations and bitroof_input_act of bitroof.h. "orbitB" has the number B.
 FLOAT, INT8, FP8 = 0, 1, 9
 ACTIVATIONS = {"float": FLOAT, "int8": INT8, "fp8": FP8} | {f"orbit{b}": b for b in range(2, 9)}
 NO_INPUT_ACT, GELU_TANH, SWIGLU = range(3)
 INPUT_ACTS = {None: NO_INPUT_ACT, "gelu_tanh": GELU_TANH, "swiglu": SWIGLU}
-
-_ROW_ALIGNMENT = 16
 
 
 class Steps(NamedTuple):
@@ -61,5 +61,5 @@ def activate_backward(grad: Tensor, x: Tensor, input_act: int) -> Tensor:
 def empty_quantized(x: Tensor, k: int, activations: int) -> tuple[Tensor, Tensor]:
     """Codes and scales for the rows of x, laid out as the compiled operators lay them out."""
     dtype = torch.float8_e4m3fn if activations == FP8 else torch.int8
-    padded = x.new_empty((*x.shape[:-1], k + -k % _ROW_ALIGNMENT), dtype=torch.uint8)
+    padded = x.new_empty((*x.shape[:-1], k + -k % ALIGNMENT), dtype=torch.uint8)
     return padded.view(dtype)[..., :k], x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)

@@ -12,7 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _DisableAutocast,
+    _get_tracing_state,
+    _is_any_autocast_enabled,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 from torch.compiler import is_dynamo_compiling, is_exporting
@@ -20,12 +26,26 @@ from torch.fx import Proxy
 
 from bitroof import ops
 from bitroof.activations import NO_INPUT_ACT, Steps, activate_backward
-from bitroof.layout import WEIGHT_ARGUMENTS
+from bitroof.layout import FLOAT_DTYPES, WEIGHT_ARGUMENTS
 
 _LAYOUT = 4  # after x, bias, out_dtype and scratch_limit
 _STEPS = _LAYOUT + WEIGHT_ARGUMENTS
-# What the operator's own __call__ forwards to, at the price of a Python frame.
-_plain_linear = getattr(ops.plain_linear, "_op", ops.plain_linear)
+# What an operator's own __call__ forwards to, at the price of a Python frame.
+_linear, _plain_linear = (getattr(op, "_op", op) for op in (ops.linear, ops.plain_linear))
+
+
+def autocast_input(x: Tensor) -> Tensor:
+    kind = "cuda" if x.is_cuda else x.device.type
+    cast = kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype in FLOAT_DTYPES
+    return x.to(torch.get_autocast_dtype(kind)) if cast else x
+
+
+def _run_under_autocast(operator: Any, x: Tensor, *rest: Any) -> Tensor:
+    """Goes round the operator's autocast kernel, as entering Python again would treble the cost."""
+    x = autocast_input(x)
+    with _DisableAutocast():
+        y: Tensor = operator(x, *rest)
+    return y
 
 
 class _Linear(torch.autograd.Function):
@@ -59,6 +79,18 @@ class _Linear(torch.autograd.Function):
         return x_grad, bias_grad, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
+class _EagerLinear(torch.autograd.Function):
+    """With a setup_context, which torch.func needs, apply inspects a signature on every call."""
+
+    @staticmethod
+    def forward(ctx: Any, *call: Any) -> Tensor:
+        y = _run_under_autocast(_linear, *call) if _is_any_autocast_enabled() else _linear(*call)
+        _Linear.setup_context(ctx, call, y)
+        return y
+
+    backward: Any = staticmethod(_Linear.backward)
+
+
 class _RecordedLinear(_Linear):
     """Stays one operator when a graph is decomposed, and so keeps its gradient."""
 
@@ -76,28 +108,39 @@ def needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
 
 
 def _choose_operator(x: Tensor, bias: Tensor | None) -> Any:
+    """None for an eager call without gradients."""
     # Under vmap a tensor does not say whether it requires a gradient.
-    transformed = _are_functorch_transforms_active() and torch.is_grad_enabled()
+    transformed = _are_functorch_transforms_active()
     # torch.compile traces again when a gradient is first needed. The other recorders never do.
     if is_dynamo_compiling():
-        if is_exporting() or (transformed and not x.requires_grad):
+        if is_exporting() or (transformed and torch.is_grad_enabled() and not x.requires_grad):
             return ops.differentiable_linear
-    elif transformed:
+        return _Linear.apply if needs_gradient(x, bias) else ops.linear
+    if transformed and torch.is_grad_enabled():
         return _Linear.apply
-    elif _len_torch_dispatch_stack() or _get_tracing_state() or isinstance(x, Proxy):
+    if _len_torch_dispatch_stack() or _get_tracing_state() or isinstance(x, Proxy):
         return ops.differentiable_linear
-    return _Linear.apply if needs_gradient(x, bias) else ops.linear
+    if needs_gradient(x, bias):
+        return _Linear.apply if transformed else _EagerLinear.apply
+    return None
 
 
 def may_need_gradient(x: Tensor, bias: Tensor | None) -> bool:
     """Whether a gradient is needed now, or may be when a recorded graph runs."""
-    return _choose_operator(x, bias) is not ops.linear
+    operator = _choose_operator(x, bias)
+    return operator is not None and operator is not ops.linear
 
 
 def run_linear(*call: Any) -> Tensor:
     """The hot path: Python's own checks run only once the operator has refused the call."""
     try:
-        y: Tensor = _choose_operator(call[0], call[1])(*call)
+        operator = _choose_operator(call[0], call[1])
+        if operator is not None:
+            y: Tensor = operator(*call)
+        elif _is_any_autocast_enabled():
+            y = _run_under_autocast(_linear, *call)
+        else:
+            y = _linear(*call)
     except (RuntimeError, AttributeError) as error:
         ops.check_call_types(*call[:4])
         ops.reraise(error)
@@ -108,10 +151,12 @@ def run_plain_linear(x: Tensor, bias: Tensor | None, weight: tuple[Any, ...]) ->
     """As `run_linear` without options, which are worth a microsecond to leave out."""
     try:
         operator = _choose_operator(x, bias)
-        if operator is ops.linear and not is_dynamo_compiling():
-            y: Tensor = _plain_linear(x, bias, *weight)
+        if operator is not None:
+            y: Tensor = operator(x, bias, None, None, *weight)
+        elif _is_any_autocast_enabled():
+            y = _run_under_autocast(_plain_linear, x, bias, *weight)
         else:
-            y = operator(x, bias, None, None, *weight)
+            y = _plain_linear(x, bias, *weight)
     except (RuntimeError, AttributeError) as error:
         ops.check_call_types(x, bias, None, None)
         ops.reraise(error)

@@ -12,7 +12,8 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from bitroof.functional import check_activations, check_options
+from bitroof.activations import check_activations
+from bitroof.functional import check_options
 from bitroof.layout import HADAMARD
 from bitroof.module import Linear
 from bitroof.quantizers import check_format, quantize

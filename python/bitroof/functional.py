@@ -11,10 +11,14 @@ from torch import Tensor
 
 from bitroof import lora as low_rank
 from bitroof import ops
-from bitroof.activations import FLOAT, INPUT_ACTS, NO_INPUT_ACT, check_input_act
-from bitroof.activations import check_activations as check_activations
-from bitroof.autograd import may_need_gradient, needs_gradient, run_linear, run_plain_linear
-from bitroof.layout import FLOAT_DTYPES
+from bitroof.activations import FLOAT, INPUT_ACTS, NO_INPUT_ACT, check_activations, check_input_act
+from bitroof.autograd import (
+    autocast_input,
+    may_need_gradient,
+    needs_gradient,
+    run_linear,
+    run_plain_linear,
+)
 from bitroof.shared_input import QuantizedActivations, TransformIdentity, version_of
 from bitroof.weight import Weight
 
@@ -82,11 +86,13 @@ def linear(
         if needs_gradient(out, None) or low_rank.require_gradient(adapters):
             raise ValueError("out cannot carry a gradient, but it or an adapter requires one")
     elif isinstance(x, Tensor):
-        x = _autocast(x)
+        x = autocast_input(x)
     call = _operator_arguments(x, w, bias, activations, input_act, out_dtype, scratch_limit)
     if not adapters and out is not None:
         return _multiply(out, *call)
     if not adapters:
+        if isinstance(x, Tensor) or call[0] is x.codes:  # which autocast would not change
+            return run_linear(*call)
         with _without_autocast(w.device.type):
             return run_linear(*call)
 
@@ -103,18 +109,8 @@ def _is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
-def _is_autocast(device_type: str) -> bool:
-    return device_type != "meta" and torch.is_autocast_enabled(device_type)
-
-
-def _autocast(x: Tensor) -> Tensor:
-    kind = x.device.type
-    cast = _is_autocast(kind) and x.dtype in FLOAT_DTYPES
-    return x.to(torch.get_autocast_dtype(kind)) if cast else x
-
-
 def _without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]:
-    if _is_autocast(device_type):
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
         return torch.autocast(device_type, enabled=False)
     return contextlib.nullcontext()
 
@@ -176,7 +172,7 @@ def quantize_activations(
     mode, act = check_activations(activations), check_input_act(input_act)
     if mode == FLOAT:
         raise ValueError('activations must be "int8", "fp8" or "orbit2" to "orbit8", got "float"')
-    x = _autocast(x)
+    x = autocast_input(x)
     codes, scale = ops.call(ops.quantize_activations, x.detach(), *w.arguments, mode, act)
     return QuantizedActivations(
         codes, scale, activations, input_act, x, version_of(x), TransformIdentity.of(w)

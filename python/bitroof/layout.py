@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import array
+import ctypes
 import dataclasses
 import functools
 import hashlib
@@ -22,6 +22,7 @@ NO_ROTATION, CONVROT, HADAMARD = range(3)
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 DEFAULT_SCRATCH_LIMIT = 64 << 20
+ALIGNMENT = 16  # bytes, as the tuned kernels load them
 
 # How many weights are held as floats at once, wherever a weight is expanded or quantized.
 SLAB_ELEMENTS = 1 << 21
@@ -107,11 +108,18 @@ def transform_digest(tensors: Tensors) -> str | None:
     if not parts or parts[0].is_meta:
         return None
     values = torch.cat([part.detach().cpu().double() for part in parts])
-    return hashlib.sha256(array.array("d", values.tolist())).hexdigest()
+    return hashlib.sha256(ctypes.string_at(values.data_ptr(), values.nbytes)).hexdigest()
 
 
 def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
+
+
+def row_bytes(k: int, bits: int) -> int:
+    """For a new row of codes: padded to the alignment, if that adds an eighth at most."""
+    needed = ceil_div(k * bits, 8)
+    padding = -needed % ALIGNMENT
+    return needed + padding if 8 * padding <= needed else needed
 
 
 def largest_hadamard_block(k: int) -> int:

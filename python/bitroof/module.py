@@ -20,6 +20,7 @@ from bitroof.weight import Weight, check_finite
 # Weights share these small tensors. Each layer copies them, since offloaders swap a buffer's
 # `.data` and safetensors refuses shared memory.
 _SHARED = ("table", "gather", "column_scale")
+_FACTORS = Tensors._fields[1:]
 
 
 def stand_in() -> Tensor:
@@ -40,6 +41,7 @@ class Linear(nn.Linear):
 
     bias: Tensor | None  # type: ignore[assignment]
     replaces_conv1d = False  # whose dense weight is the transpose, as a saved file must say
+    codes: Tensor
     activations: str
     _transform_digest: str | None = None
 
@@ -73,7 +75,10 @@ class Linear(nn.Linear):
     @property
     def weight(self) -> Weight:  # type: ignore[override]
         """A view of the present buffers. Assign a Weight of the same shape to replace them."""
-        tensors = Tensors(*[getattr(self, name) for name in Tensors._fields])
+        buffers = self._buffers  # as in forward
+        codes = buffers.get("codes")
+        factors: list[Any] = [buffers[name] for name in _FACTORS]
+        tensors = Tensors(self.codes if codes is None else codes, *factors)
         return Weight(self._layout, tensors, self._dtype, self._transform_digest)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -93,9 +98,9 @@ class Linear(nn.Linear):
         bias = self._parameters.get("bias", buffers.get("bias"))
         if bias is None and "bias" not in buffers:  # parametrized, or replicated by DataParallel
             bias = self.bias
-        codes = buffers.get("codes")  # unless they are a parameter
         if isinstance(input, QuantizedActivations):
             return linear(input, self.weight, bias, activations=self.activations)
+        codes = buffers.get("codes")  # unless they are a parameter
         weight = (
             self._layout,
             self.codes if codes is None else codes,

@@ -10,9 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bitroof.convert import dense_layer, is_plain, matching, replace_modules
-from bitroof.layout import Tensors, ceil_div
+from bitroof.layout import Tensors, ceil_div, row_bytes
 from bitroof.module import Linear
-from bitroof.quantizers import new_rows
 from bitroof.weight import Weight
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -151,7 +150,7 @@ def _compact(w: Weight) -> Weight:
     """A copy whose rows are padded as `quantize` pads them."""
     codes, layout = w.tensors.codes, w.layout
     width = ceil_div(layout.k * layout.bits, 8)
-    rows = new_rows(codes.new_empty(()).expand(w.shape), layout.bits).view(codes.dtype)
+    rows = codes.new_zeros(layout.n, row_bytes(layout.k, layout.bits))
     rows[:, :width] = codes[:, :width]
     others = (
         t if t is None else t.clone(memory_format=torch.contiguous_format) for t in w.tensors[1:]

@@ -18,6 +18,7 @@ from bitroof.layout import (
     UNSIGNED,
     Layout,
     ceil_div,
+    row_bytes,
     slab_rows,
 )
 from bitroof.packing import pack
@@ -37,7 +38,6 @@ FORMATS = (
 # Sums of squares of a row of such values still fit in float32.
 _LARGEST_WEIGHT = 2.0**48
 _ORBIT_SMALLEST_NORM = 1e-10
-_ROW_ALIGNMENT = 16  # bytes, as the tuned kernels load them
 # Some loaders refuse a scale that is not positive, even for a row of zeros.
 _ZERO_GROUP_SCALE = 1e-30
 # The levels by which each candidate's range is narrower than its group's, as in cpu/kernels/fit.h.
@@ -115,7 +115,7 @@ def _slabs(dense: Tensor) -> Iterator[tuple[slice, Tensor]]:
     step = slab_rows(k, 1 << 18 if dense.is_cpu else 1 << 21)
     for start in range(0, 0 if dense.is_meta else n, step):
         rows = slice(start, min(start + step, n))
-        yield rows, dense[rows].float().contiguous()
+        yield rows, dense[rows].contiguous().float()
 
 
 def _per_group(
@@ -129,12 +129,9 @@ def _per_group(
     return [torch.cat([t.flatten(1) for t in parts], 1) for parts in zip(*results, strict=True)]
 
 
-def new_rows(dense: Tensor, bits: int) -> Tensor:
-    """Zeroed rows for the codes, padded for the tuned kernels if that adds an eighth at most."""
-    needed = ceil_div(dense.shape[1] * bits, 8)
-    padded = ceil_div(needed, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-    width = padded if 8 * (padded - needed) <= needed else needed
-    return dense.new_zeros((len(dense), width), dtype=torch.uint8)
+def _new_rows(dense: Tensor, bits: int) -> Tensor:
+    n, k = dense.shape
+    return dense.new_zeros((n, row_bytes(k, bits)), dtype=torch.uint8)
 
 
 def _new_grid(dense: Tensor, group_size: int, dtype: torch.dtype) -> Tensor:
@@ -170,7 +167,7 @@ def _quantize_bytes(dense: Tensor, format: str, group_size: int, greatest: float
     dtype = fp8 if format.startswith("fp8") else torch.int8
     blocks = (256, 64, 16, 4) if format == "int8-convrot" else ()
     rotation = next((ConvRot(block) for block in blocks if k % block == 0), None)
-    codes, scale = new_rows(dense, 8), _new_grid(dense, group_size, torch.float32)
+    codes, scale = _new_rows(dense, 8), _new_grid(dense, group_size, torch.float32)
     for rows, slab in _slabs(dense):
         if rotation is not None:
             slab = ops.transform(slab, None, None, CONVROT, rotation.block)
@@ -225,7 +222,7 @@ def _fit_rows(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The packed codes, and scales and shifts of `dtype`."""
     k = dense.shape[1]
-    packed = new_rows(dense, bits)
+    packed = _new_rows(dense, bits)
     scale, shift = _new_grid(dense, group_size, dtype), _new_grid(dense, group_size, dtype)
     if dense.is_cpu:
         whole = dense.dtype in FLOAT_DTYPES and dense.stride(1) == 1

@@ -54,32 +54,36 @@ def version_of(x: Tensor) -> int | None:
     return None if is_compiling() or x.is_inference() else x._version
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class TransformIdentity:
     """What can be known of a weight's transform without reading a device's memory."""
 
-    numbers: str
+    steps: tuple[str, bool, bool, str, str]  # K, whether each tensor is present, rotation, block
     gather: Tensor | None
     column_scale: Tensor | None
     digest: str | None
 
     @staticmethod
     def of(w: Weight) -> TransformIdentity:
-        _, k, *_, rotation, block = w.arguments[0].split()
+        fields = w.arguments[0].split()
         gather, column_scale = w.tensors.gather, w.tensors.column_scale
-        steps = (
+        steps = fields[1], gather is not None, column_scale is not None, fields[9], fields[10]
+        return TransformIdentity(steps, gather, column_scale, w.transform_digest)
+
+    def describe(self) -> str:
+        k, gathers, scales, rotation, block = self.steps
+        words = (
             f"K = {k}",
-            "" if gather is None else "a gather",
-            "" if column_scale is None else "a column scale",
+            "a gather" if gathers else "",
+            "a column scale" if scales else "",
             ("no rotation", f"convrot {block}", f"hadamard {block}")[int(rotation)],
         )
-        numbers = ", ".join([step for step in steps if step])
-        return TransformIdentity(numbers, gather, column_scale, w.transform_digest)
+        return ", ".join([word for word in words if word])
 
     def confirm(self, other: TransformIdentity) -> bool:
         """Raises an error if the two are known to differ, and says whether they are known equal."""
-        if self.numbers != other.numbers:
-            _refuse(self.numbers, other.numbers)
+        if self.steps != other.steps:
+            _refuse(self.describe(), other.describe())
         if self.gather is other.gather and self.column_scale is other.column_scale:
             return True
         if self.digest is not None and other.digest is not None:
@@ -95,7 +99,7 @@ class TransformIdentity:
                 return False
             equal = all(answers)
         if not equal:
-            _refuse(self.numbers, "a gather or column scale with other values")
+            _refuse(self.describe(), "a gather or column scale with other values")
         return True
 
 

@@ -110,10 +110,12 @@ def checked_permutation(gather: Tensor) -> Tensor:
     if gather.ndim != 1:
         raise ValueError(f"gather must be 1-D, got shape {list(gather.shape)}")
     if not gather.is_meta:
-        present = torch.isin(torch.arange(len(gather), device=gather.device), gather)
+        k = gather.numel()
+        seen = gather.new_zeros(k + 2, dtype=torch.bool)  # with a place at each end for strays
+        present = seen.index_fill_(0, gather.long().clamp(-1, k) + 1, True)[1:-1]
         if not bool(present.all()):
             raise ValueError(
-                f"gather must be a permutation of range({len(gather)}), "
+                f"gather must be a permutation of range({k}), "
                 f"got one without {int((~present).nonzero()[0])}"
             )
     return gather.to(torch.int32)

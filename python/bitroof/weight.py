@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -305,10 +306,10 @@ def check_finite(tensors: Tensors) -> None:
     for name, tensor in tensors._asdict().items():
         if tensor is not None and tensor.is_floating_point() and not tensor.is_meta:
             values = to_float(tensor)
-            finite = values.isfinite()
-            if not bool(finite.all()):
+            # A sum is the quickest way to find them all finite, but it can overflow.
+            if not math.isfinite(values.sum()) and len(wild := values[~values.isfinite()]):
                 label = "centroids" if name == "table" else name
-                raise ValueError(f"{label} must be finite, got {float(values[~finite][0])}")
+                raise ValueError(f"{label} must be finite, got {float(wild[0])}")
 
 
 def _wrap(

@@ -66,9 +66,10 @@ def load(
 
 @contextlib.contextmanager
 def reading() -> Iterator[None]:
+    # The caller may still be inside `with torch.device("meta")`. Any such block slows each step.
+    on_cpu = torch.get_default_device().type == "cpu"
     try:
-        # The caller may still be inside `with torch.device("meta")`.
-        with torch.device("cpu"), torch.no_grad():
+        with contextlib.nullcontext() if on_cpu else torch.device("cpu"), torch.no_grad():
             yield
     except ValueError as error:  # which quotes the file, and may end in a terminal
         error.args = (escape_controls(str(error)),)

@@ -7,16 +7,15 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from bitroof.layout import ceil_div, slab_rows
+from bitroof.layout import ALIGNMENT, ceil_div, row_bytes, slab_rows
 from bitroof.packing import pack, unpack
-from bitroof.quantizers import new_rows
 from bitroof.transforms import Transform
 from bitroof.weight import Weight
 
 
 def build_rows(n: int, k: int, bits: int, make: Callable[[slice], Tensor]) -> Tensor:
     """New rows of codes. `make` gives the bytes of some rows, which start at a multiple of 8."""
-    packed = new_rows(torch.empty(()).expand(n, k), bits)
+    packed = torch.zeros(n, row_bytes(k, bits), dtype=torch.uint8)
     width, step = ceil_div(k * bits, 8), slab_rows(k)
     for start in range(0, n, step):
         rows = slice(start, min(start + step, n))
@@ -27,8 +26,8 @@ def build_rows(n: int, k: int, bits: int, make: Callable[[slice], Tensor]) -> Te
 def aligned(w: Weight) -> Weight:
     """Pads rows of codes as `quantize` does. Rows that need no padding stay where they are."""
     layout, codes = w.layout, w.tensors.codes
-    row = new_rows(torch.empty(1, layout.k, device="meta"), layout.bits)
-    if codes.ndim != 2 or codes.stride(0) % 16 == 0 or row.shape[1] % 16:
+    width = row_bytes(layout.k, layout.bits)
+    if codes.ndim != 2 or codes.stride(0) % ALIGNMENT == 0 or width % ALIGNMENT:
         return w
     data = codes.view(torch.uint8)
     padded = build_rows(layout.n, layout.k, layout.bits, lambda rows: data[rows])

@@ -24,8 +24,8 @@ from bitroof.checkpoints.source import (
     VERSION_KEY,
     Entry,
 )
+from bitroof.layout import ALIGNMENT
 
-_ALIGNMENT = 16  # bytes, as the tuned kernels load them
 _CHUNK_BYTES = 1 << 24
 
 
@@ -48,13 +48,13 @@ def write(
 
     with replacing(path.resolve()) as draft, draft.open("wb") as file, ExitStack() as stack:
         file.seek(start)
-        queues: dict[int, tuple[IO[bytes], list[str]]] = {_ALIGNMENT: (file, [])}
+        queues: dict[int, tuple[IO[bytes], list[str]]] = {ALIGNMENT: (file, [])}
         for name, tensor in tensors:
             if name in header:
                 raise ValueError(f"each tensor must have a name of its own, got {name} twice")
             header[name] = _describe(name, tensor, 0)
             step = (
-                DTYPES[header[name]["dtype"]].itemsize if tensor.nbytes % _ALIGNMENT else _ALIGNMENT
+                DTYPES[header[name]["dtype"]].itemsize if tensor.nbytes % ALIGNMENT else ALIGNMENT
             )
             if step not in queues:
                 queues[step] = stack.enter_context(tempfile.TemporaryFile(dir=draft.parent)), []
