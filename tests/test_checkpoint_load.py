@@ -12,7 +12,16 @@ from torch import nn
 import bitroof
 from bitroof.checkpoints import locate
 from bitroof.checkpoints.source import Source
-from checkpoint_files import GOLDEN, Vector, json_tensor, linears, read, write_folder, write_gguf
+from checkpoint_files import (
+    GOLDEN,
+    Vector,
+    finish_gguf,
+    json_tensor,
+    linears,
+    read,
+    write_folder,
+    write_gguf,
+)
 
 INT8 = {"format": "int8_tensorwise"}
 
@@ -333,6 +342,44 @@ def test_bad_files_are_explained(tmp_path, monkeypatch):
     assert_refused(model, index, "absent.safetensors", error=FileNotFoundError)
     monkeypatch.setattr(locate, "MAX_JSON_BYTES", 10)
     assert_refused(model, index, "at most 10 bytes")
+
+
+def test_a_name_of_a_million_dots_is_refused(tmp_path):
+    name, model = "." * 10**6, linears(layer=(8, 32))
+    assert_refused(model, write_folder(tmp_path, {name: torch.ones(1)}), "at most 1024 characters")
+    metadata = {"_quantization_metadata": json.dumps({"layers": {name: INT8}})}
+    write_folder(tmp_path, int8_layer("layer", 8, 32), metadata=metadata)
+    assert_refused(model, tmp_path, "at most 1024 characters")
+
+
+def test_a_gguf_vocabulary_is_passed_over(tmp_path, monkeypatch):
+    gguf = pytest.importorskip("gguf")
+    path, model, weight = tmp_path / "a.gguf", linears(layer=(4, 8)), torch.randn(4, 8)
+    writer = gguf.GGUFWriter(path, "toy")
+    writer.add_token_list([f"token é{index}" for index in range(1000)])
+    writer.add_token_scores([0.5] * 1000)
+    writer.add_tensor("layer.weight", weight.numpy())
+    finish_gguf(writer)
+    monkeypatch.setattr("bitroof.checkpoints.gguf_file.MAX_READS", 100)
+    assert torch.equal(bitroof.load(model, path).layer.weight, weight)
+
+    whole, count = path.read_bytes(), (1000).to_bytes(8, "little")
+    for index, data in enumerate(
+        (whole[:5000], whole[:-3000], whole.replace(count, bytes([255] * 8)))
+    ):
+        (tmp_path / f"{index}.gguf").write_bytes(data)
+        assert_refused(model, tmp_path / f"{index}.gguf", "truncated")
+    monkeypatch.setattr("bitroof.checkpoints.gguf_file.MAX_READS", 10)
+    assert_refused(model, path, "10 fields")
+
+
+@pytest.mark.parametrize("index", [-1, 1, 2**31 - 1])
+def test_a_saved_gather_that_is_no_permutation_is_refused(index, tmp_path):
+    tensors, metadata = read(GOLDEN / "saved/orbit3.safetensors")
+    gather = tensors["layer.weight_gather"]
+    gather[gather == 0] = index
+    model = linears(layer=(len(tensors["layer.weight_scale"]), len(gather)))
+    assert_refused(model, write_folder(tmp_path, tensors, metadata=metadata), "layer.", "without 0")
 
 
 def test_bad_gguf_files_are_explained(tmp_path):

@@ -60,6 +60,7 @@ BAD_VALUES = {
     "group_size must be at least 1, got 0": lambda: affine(group_size=0),
     r"shape\[0\] must be at least 0": lambda: affine(shape=(-8, 256)),
     "shape must have 0 <= N": lambda: affine(shape=(8, 1 << 62)),
+    "67108864.*got 67108865": lambda: Weight.int8(codes(2**26 + 1, 1), ones(1)),
     "table must have 8 values": lambda: codebook(ones(7)),
     "centroids must be finite": lambda: codebook(ones(8) / 0),
     'format must be "e4m3" or "e5m2"': lambda: Weight.fp8(codes(2, 4).byte(), ones(1)),

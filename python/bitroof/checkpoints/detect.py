@@ -17,7 +17,7 @@ from bitroof.checkpoints.formats.orbit import Orbit, OrbitAdaLn
 from bitroof.checkpoints.formats.quanto import Quanto
 from bitroof.checkpoints.layer import Layer, unsupported
 from bitroof.checkpoints.locate import parse_object
-from bitroof.checkpoints.source import DENSE_DTYPES, DTYPES, Entry, Source
+from bitroof.checkpoints.source import DENSE_DTYPES, DTYPES, Entry, Source, check_names
 from bitroof.weight import Weight
 
 _REFUSED = {
@@ -122,6 +122,7 @@ def _header_layers(source: Source) -> Iterator[Comfy]:
     layers = parse_object(source.metadata[HEADER_KEY], HEADER_KEY).get("layers")
     if not isinstance(layers, dict):
         raise ValueError(f"{HEADER_KEY} must have an object of layers, got {layers!r:.80}")
+    check_names(layers)
     # Tools add and strip key prefixes without rewriting the header.
     extra, lacking = match_names({f"{name}.weight" for name in layers}, source.entries)
     for name, options in layers.items():

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 import re
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ from torch import Tensor
 
 from bitroof.checkpoints.source import DTYPES, MAX_HEADER_BYTES, Entry
 
-# The package makes several objects for each one. A vocabulary takes about a million reads.
-MAX_READS = 1 << 23
+MAX_READS = 1 << 20  # the package makes several objects for each, and a tensor takes six
+_LONGEST_ARRAY = 64  # of those that are read: bitroof needs none but shapes
+_LENGTH = struct.Struct("<Q")
 
 # Architectures whose tensors differ from transformers' only in name, and in llama's row order.
 _DECODERS = ("llama", "qwen2", "qwen3")
@@ -55,6 +57,24 @@ class _Reader(gguf.GGUFReader):
         if self.in_header and (end > MAX_HEADER_BYTES or self.reads > MAX_READS):
             raise ValueError(f"its header exceeds {MAX_HEADER_BYTES} bytes or {MAX_READS} fields")
         return numpy.frombuffer(self.data, dtype, int(count), int(offset))  # faster than a slice
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        """Passes over long arrays. The package would take seconds to read a vocabulary."""
+        if raw_type != gguf.GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        kind = gguf.GGUFValueType(self._get(orig_offs, numpy.uint32)[0])
+        count, end = int(self._get(orig_offs + 4, numpy.uint64)[0]), orig_offs + 12
+        if count <= _LONGEST_ARRAY or kind == gguf.GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        if kind == gguf.GGUFValueType.STRING:
+            header = self.data[:MAX_HEADER_BYTES].data
+            while count and end + 8 <= len(header):
+                end, count = end + 8 + _LENGTH.unpack_from(header, end)[0], count - 1
+            end += 8 * count  # of those that do not fit
+        else:
+            end += count * numpy.dtype(self.gguf_scalar_to_np[kind]).itemsize
+        self._get(end, numpy.uint8, 0)  # which checks the bounds
+        return end - orig_offs, [], [], [gguf.GGUFValueType.ARRAY, kind]
 
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
         self.in_header = False

@@ -7,7 +7,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from bitroof.checkpoints.locate import locate, parse_object, read_object
 VERSION_KEY = "bitroof_format_version"
 VERSION = 1
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+MAX_NAME_LENGTH = 1024  # matching prefixes takes time by its square
 
 DTYPE_NAMES = {
     torch.bool: "BOOL",
@@ -74,6 +75,7 @@ class Source:
             if repeated := entries.keys() & self.entries.keys():
                 raise ValueError(f"{min(repeated)} must be in one shard, got it again in {file}")
             _check_version(file, metadata)
+            check_names(entries)
             self.entries |= entries
             self.metadata |= metadata
 
@@ -112,6 +114,14 @@ class Source:
             if settings := self.beside(name):
                 return {"quant_method": method, **settings}
         return {}
+
+
+def check_names(names: Iterable[str]) -> None:
+    if len(longest := max(names, key=len, default="")) > MAX_NAME_LENGTH:
+        raise ValueError(
+            f"a name must have at most {MAX_NAME_LENGTH} characters, "
+            f"got {len(longest)} in {longest[:80]}..."
+        )
 
 
 def _check_version(file: Path, metadata: dict[str, str]) -> None:
