@@ -35,9 +35,7 @@ _linear, _plain_linear = (getattr(op, "_op", op) for op in (ops.linear, ops.plai
 
 
 def autocast_input(x: Tensor) -> Tensor:
-    kind = (
-        "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
-    )  # which is slower
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # which is slower
     cast = kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype in FLOAT_DTYPES
     return x.to(torch.get_autocast_dtype(kind)) if cast else x
 

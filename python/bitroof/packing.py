@@ -23,12 +23,18 @@ def pack(codes: Tensor, bits: int) -> Tensor:
         return codes
     count = codes.shape[-1]
     runs = _runs(codes, ceil_div(count, 8), 8)
-    packed = runs.new_zeros((*runs.shape[:-1], bits))
-    for position in range(8):
-        byte, skip = divmod(position * bits, 8)
-        packed[..., byte] |= runs[..., position] << skip
-        if skip + bits > 8:
-            packed[..., byte + 1] |= runs[..., position] >> (8 - skip)
+    if not runs.is_contiguous() or runs.storage_offset() % 8 or 1 in runs.shape:
+        runs = runs.clone(memory_format=torch.contiguous_format)  # to be viewed as words
+    if bits == 4:
+        pairs = runs.view(torch.int16)
+        packed = (pairs >> 4).bitwise_or_(pairs).to(torch.uint8)
+    else:
+        words = runs.view(torch.int64)
+        # Each step closes the gap between neighbouring runs of codes.
+        for run, mask in ((1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 0xFFFFFFFF)):
+            upper = (words & ~mask).bitwise_right_shift_(run * (8 - bits))
+            words = upper.bitwise_or_(words & mask)
+        packed = words.view(torch.uint8)[..., :bits]
     return packed.flatten(-2)[..., : ceil_div(count * bits, 8)]
 
 

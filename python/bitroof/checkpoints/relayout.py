@@ -42,21 +42,6 @@ def join_nibbles(even: Tensor, odd: Tensor) -> Tensor:
     return (odd << 4).bitwise_or_(even)
 
 
-def pack_rows(codes: Tensor, bits: int) -> Tensor:
-    """`pack`, on whole words where the rows allow it, which is several times as fast."""
-    if bits == 8 or codes.shape[1] % 8:
-        return pack(codes, bits)
-    if bits == 4:
-        pairs = codes.view(torch.int16)
-        return (pairs >> 4).bitwise_or_(pairs).to(torch.uint8)
-    words = codes.view(torch.int64)
-    # Each step closes the gap between neighbouring runs of codes.
-    for run, mask in ((1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 0xFFFFFFFF)):
-        upper = (words & ~mask).bitwise_right_shift_(run * (8 - bits))
-        words = upper.bitwise_or_(words & mask)
-    return words.view(torch.uint8).view(len(codes), -1, 8)[..., :bits].flatten(1)
-
-
 def group_size(k: int, groups: int, stated: Iterable[object], name: str) -> int:
     """A size from the config that gives this many groups, or else the one that divides K."""
     for size in stated:
@@ -81,9 +66,9 @@ def group_order(indices: Tensor, size: int, name: str) -> Tensor | None:
 def reorder(packed: Tensor, bits: int, order: Tensor) -> Tensor:
     if bits == 4:  # with no need to unpack
         codes = packed.gather(1, (order // 2).expand(len(packed), -1))
-        return pack_rows(codes.bitwise_right_shift_((order % 2 * 4).byte()).bitwise_and_(15), 4)
+        return pack(codes.bitwise_right_shift_((order % 2 * 4).byte()).bitwise_and_(15), 4)
     codes = unpack(packed, bits, len(order))
-    return pack_rows(codes.gather(1, order.expand_as(codes)), bits)
+    return pack(codes.gather(1, order.expand_as(codes)), bits)
 
 
 def zero_point_weight(

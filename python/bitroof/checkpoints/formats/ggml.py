@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from bitroof.checkpoints.layer import Layer, unsupported
-from bitroof.checkpoints.relayout import build_rows, pack_rows
+from bitroof.checkpoints.relayout import build_rows
+from bitroof.packing import pack
 from bitroof.weight import Weight
 
 # Bits in a code, and weights in a block.
@@ -48,7 +49,7 @@ class Ggml(Layer):
         if k % block:  # ComfyUI-GGUF reshapes such tensors, so that blocks cross the ends of rows
             n, k = n * k // block, block
         blocks = entry.read().view(n, k // block, -1)
-        codes = build_rows(n, k, bits, lambda rows: pack_rows(_codes(kind, blocks[rows]), bits))
+        codes = build_rows(n, k, bits, lambda rows: pack(_codes(kind, blocks[rows]), bits))
 
         if kind == "Q6_K":
             return Weight.affine(

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from bitroof.checkpoints.layer import Layer
 from bitroof.checkpoints.locate import parse_object
-from bitroof.checkpoints.relayout import build_rows, pack_rows
+from bitroof.checkpoints.relayout import build_rows
 from bitroof.layout import FLOAT_DTYPES, ceil_div
+from bitroof.packing import pack
 from bitroof.weight import Weight
 
 _BYTES, _PLANES = "weight._data", "weight._data._data"
@@ -86,7 +87,7 @@ class Quanto(Layer):
                 planes[max(start - first, 0) : max(stop - first, 0)] >> field * bits
                 for field, first in enumerate(range(0, stop, len(planes)))
             ]
-            return pack_rows(torch.cat(pieces).bitwise_and_((1 << bits) - 1).view(-1, k), bits)
+            return pack(torch.cat(pieces).bitwise_and_((1 << bits) - 1).view(-1, k), bits)
 
         return Weight.affine(
             build_rows(n, k, bits, make),
