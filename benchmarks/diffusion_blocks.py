@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 import bitroof
 from bitroof.bench.timing import Trial, race, working_on
-from bitroof.info import choose_device, device_name
+from bitroof.devices import choose_device, device_name
 from bitroof.terminal import make_console, plain_table
 from graphs import replayable
 

@@ -24,7 +24,7 @@ from torch import Tensor
 import bitroof
 from bitroof.bench.timing import synchronize, working_on
 from bitroof.demo import TokenClock, held_bytes
-from bitroof.info import choose_device, device_name
+from bitroof.devices import choose_device, device_name
 from bitroof.terminal import make_console, plain_table
 from graphs import replayable
 

@@ -24,7 +24,7 @@ from torch import Tensor
 import bitroof
 from bitroof.bench.settings import DTYPES
 from bitroof.demo import TokenClock, agreement, held_bytes
-from bitroof.info import choose_device, device_name
+from bitroof.devices import choose_device, device_name
 from bitroof.terminal import make_console, plain_table
 
 FORMATS = (

@@ -14,10 +14,11 @@ from bitroof import cli
 from bitroof.bench import ceilings, check, own, peers, runner, settings, summaries, tables, timing
 from bitroof.bench.ceilings import Ceilings, measure_ceilings
 from bitroof.bench.plot import curves_by_format
-from bitroof.bench.results import Report, Result, replacing
+from bitroof.bench.results import Report, Result
 from bitroof.bench.sample import make_sample
 from bitroof.bench.settings import Shape, parse_format
-from bitroof.info import choose_device
+from bitroof.devices import choose_device
+from bitroof.files import replacing
 
 DEVICE = choose_device(None)[0]
 FORMATS = (

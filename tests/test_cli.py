@@ -7,7 +7,7 @@ import torch
 
 import bitroof
 import bitroof.testing
-from bitroof import cli, info
+from bitroof import cli, devices
 from bitroof.terminal import make_console, plain_table, printable
 
 
@@ -85,7 +85,7 @@ def test_lists_take_commas_spaces_and_repeats():
 def test_a_gpu_that_bitroof_was_not_built_for_is_passed_over(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(bitroof, "cuda_architectures", lambda: "")
-    device, reason = info.choose_device(None)
+    device, reason = devices.choose_device(None)
     assert device == "cpu"
     assert "built for the CPU only" in reason
 
@@ -104,7 +104,7 @@ def test_a_gpu_that_bitroof_was_not_built_for_is_passed_over(monkeypatch):
 )
 def test_which_gpus_a_build_runs_on(architectures, runs_on):
     gpus = [75, 80, 86, 90, 100, 103, 120]
-    assert [gpu for gpu in gpus if info.is_built_for(architectures, *divmod(gpu, 10))] == runs_on
+    assert [gpu for gpu in gpus if devices.is_built_for(architectures, *divmod(gpu, 10))] == runs_on
 
 
 def test_text_stays_text(capsys):

@@ -5,7 +5,7 @@ import torch
 
 from bitroof import cli
 from bitroof.demo import Demo, agreement, compare
-from bitroof.info import choose_device
+from bitroof.devices import choose_device
 from tiny_models import llama, word_tokenizer
 
 DEFAULTS = cli.make_parser().parse_args(["demo"])

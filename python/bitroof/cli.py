@@ -237,7 +237,7 @@ def _add_quantize_options(parser: Parser) -> None:
 def _choose_device(options: argparse.Namespace) -> tuple[str, str]:
     import torch
 
-    from bitroof.info import choose_device
+    from bitroof.devices import choose_device
 
     if options.threads:
         torch.set_num_threads(options.threads)
@@ -252,7 +252,7 @@ def _info(_: argparse.Namespace) -> int:
 
 
 def _selftest(options: argparse.Namespace) -> int:
-    from bitroof.info import choose_device, usable_devices
+    from bitroof.devices import choose_device, usable_devices
     from bitroof.selftest import run_selftest
 
     devices = usable_devices() if options.device is None else [choose_device(options.device)[0]]
@@ -261,7 +261,7 @@ def _selftest(options: argparse.Namespace) -> int:
 
 def _bench(options: argparse.Namespace) -> int:
     from bitroof.bench.command import run_bench
-    from bitroof.info import native_dtype
+    from bitroof.devices import native_dtype
 
     device, reason = _choose_device(options)
     sets = options.set or [settings.SETS["cpu" if device == "cpu" else "decode"]]

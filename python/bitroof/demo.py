@@ -16,7 +16,7 @@ from torch import Tensor
 import bitroof
 from bitroof.bench.settings import DTYPES
 from bitroof.bench.timing import Trial, race
-from bitroof.info import device_name, native_dtype
+from bitroof.devices import device_name, native_dtype
 from bitroof.quantizers import check_format
 from bitroof.terminal import first_line, make_console, plain_table, printable
 

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from bitroof.convert import dense_layer, is_plain, matching, replace_modules
+from bitroof.convert import Model, dense_layer, replace_modules
 from bitroof.layout import Tensors, ceil_div, row_bytes
 from bitroof.module import Linear
+from bitroof.selection import is_plain, matching
 from bitroof.weight import Weight
-
-Model = TypeVar("Model", bound=nn.Module)
 
 # Named as in torch and transformers, which speak of the columns and rows of Wᵀ.
 # Each says whether the input arrives split, and whether the output leaves so.

@@ -7,9 +7,10 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, StrMethodFormatter
 
-from bitroof.bench.results import Report, replacing
+from bitroof.bench.results import Report
 from bitroof.bench.settings import BITROOF, DENSE, PEERS
 from bitroof.bench.tables import by_case, heading, total_us
+from bitroof.files import replacing
 
 PANELS_PER_ROW = 3
 ROOFLINE = "roofline"

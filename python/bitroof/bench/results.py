@@ -1,15 +1,12 @@
 """What a run found, as the JSON file holds it."""
 
 import json
-import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from bitroof.bench.settings import BITROOF, PARTS, Shape
+from bitroof.files import replacing
 
 SCHEMA = 1
 
@@ -90,12 +87,3 @@ class Report:
         text = json.dumps(asdict(self), indent=1, allow_nan=False)
         with replacing(path) as draft:
             draft.write_text(text + "\n", encoding="utf-8")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` only once it is whole."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".bitroof-") as folder:
-        draft = Path(folder, path.name)
-        yield draft
-        os.replace(draft, path)

@@ -7,7 +7,6 @@ import copy
 import os
 import warnings
 from collections.abc import Iterator
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,22 +16,12 @@ from bitroof.checkpoints.layer import Layer
 from bitroof.checkpoints.relayout import aligned
 from bitroof.checkpoints.slots import Slot, find_slots
 from bitroof.checkpoints.source import Entry, Source
-from bitroof.convert import (
-    Activations,
-    derives_from,
-    is_conv1d,
-    is_plain,
-    modes_of,
-    replace_modules,
-    replacement,
-    suits,
-)
+from bitroof.convert import Activations, Model, modes_of, replace_modules, replacement, suits
 from bitroof.layout import FLOAT_DTYPES
 from bitroof.module import Linear
+from bitroof.selection import derives_from, is_conv1d, is_plain
 from bitroof.text import escape_controls
 from bitroof.weight import Weight
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def load(

@@ -15,7 +15,6 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from bitroof.bench.results import replacing
 from bitroof.checkpoints.source import (
     DTYPE_NAMES,
     DTYPES,
@@ -24,6 +23,7 @@ from bitroof.checkpoints.source import (
     VERSION_KEY,
     Entry,
 )
+from bitroof.files import replacing
 from bitroof.layout import ALIGNMENT
 
 _CHUNK_BYTES = 1 << 24

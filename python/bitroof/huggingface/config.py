@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from bitroof import ops
-from bitroof.convert import Activations, check_recipe, patterns_of
+from bitroof.convert import Activations, check_recipe
+from bitroof.selection import patterns_of
 
 # The two mixins have the same methods, and each library accepts the other's.
 try:

@@ -17,18 +17,11 @@ from bitroof.checkpoints.loading import is_replaceable, read_layer, reading
 from bitroof.checkpoints.relayout import aligned
 from bitroof.checkpoints.slots import find_slots
 from bitroof.checkpoints.source import VERSION, VERSION_KEY, Source
-from bitroof.convert import (
-    choose_layers,
-    hold_codes_as_parameter,
-    in_blocks,
-    inside,
-    modes_of,
-    quantize_layer,
-    replacement,
-)
+from bitroof.convert import hold_codes_as_parameter, modes_of, quantize_layer, replacement
 from bitroof.huggingface.config import BitroofConfig
 from bitroof.layout import Layout, Tensors
 from bitroof.module import Linear
+from bitroof.selection import choose_layers, in_blocks, inside
 from bitroof.weight import Weight
 
 METADATA = {VERSION_KEY: str(VERSION)}
