@@ -45,6 +45,24 @@ def as_bytes(tensor):
     return tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
 
 
+def assert_same_bytes(first, second):
+    first, second = first.state_dict(), second.state_dict()
+    assert first.keys() == second.keys()
+    for name, tensor in first.items():
+        assert (tensor.dtype, tensor.shape) == (second[name].dtype, second[name].shape), name
+        assert torch.equal(as_bytes(tensor), as_bytes(second[name])), name
+
+
+def awkward_model():
+    """Odd sizes, a shared layer, a tie, and buffers of several dtypes."""
+    model = linears(torch.bfloat16, "cpu", a=(5, 200, True), b=(16, 64), lm_head=(7, 3))
+    model.update({"again": model.a, "embed": nn.Embedding(7, 3), "norm": nn.BatchNorm1d(3)})
+    model.lm_head.weight = model.embed.weight
+    model.register_buffer("mask", torch.rand(3, 5).T > 0.5)
+    model.register_buffer("nothing", torch.empty(0, 2))
+    return model
+
+
 def json_tensor(value):
     return torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8)
 

@@ -1,37 +1,25 @@
-"""bitroof.save, and the commands that read and write checkpoints."""
+"""bitroof.save."""
 
 import json
 import os
 
 import pytest
 import torch
-from torch import nn
 
 import bitroof
-from bitroof import cli
-from bitroof.checkpoints import commands, writer
-from checkpoint_files import GOLDEN, as_bytes, json_tensor, linears, read, write_folder
+from bitroof.checkpoints import writer
+from checkpoint_files import (
+    GOLDEN,
+    assert_same_bytes,
+    awkward_model,
+    json_tensor,
+    linears,
+    read,
+    write_folder,
+)
 
 SAVED = GOLDEN / "saved"
 EXPECTED, _ = read(SAVED / "expected.safetensors")
-
-
-def assert_same_bytes(first, second):
-    first, second = first.state_dict(), second.state_dict()
-    assert first.keys() == second.keys()
-    for name, tensor in first.items():
-        assert (tensor.dtype, tensor.shape) == (second[name].dtype, second[name].shape), name
-        assert torch.equal(as_bytes(tensor), as_bytes(second[name])), name
-
-
-def make_model():
-    """Odd sizes, a shared layer, a tie, and buffers of several dtypes."""
-    model = linears(torch.bfloat16, "cpu", a=(5, 200, True), b=(16, 64), lm_head=(7, 3))
-    model.update({"again": model.a, "embed": nn.Embedding(7, 3), "norm": nn.BatchNorm1d(3)})
-    model.lm_head.weight = model.embed.weight
-    model.register_buffer("mask", torch.rand(3, 5).T > 0.5)
-    model.register_buffer("nothing", torch.empty(0, 2))
-    return model
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -46,16 +34,16 @@ def test_files_of_version_1_still_open(name):
 )
 def test_loading_gives_back_the_same_bytes(format, group_size, device, tmp_path):
     path = tmp_path / "model.safetensors"
-    model = bitroof.quantize_model(make_model().to(device), format, group_size=group_size)
+    model = bitroof.quantize_model(awkward_model().to(device), format, group_size=group_size)
     bitroof.save(model, path, metadata={"title": "é"})
     assert os.listdir(tmp_path) == [path.name]
-    loaded = bitroof.load(make_model(), path)
+    loaded = bitroof.load(awkward_model(), path)
     assert_same_bytes(model, loaded)
     assert loaded.again is loaded.a
     assert loaded.lm_head.weight is loaded.embed.weight
     assert read(path)[1] == {"title": "é", "format": "pt", "bitroof_format_version": "1"}
     assert loaded.b.codes.data_ptr() % 16 == 0
-    assert_same_bytes(model, bitroof.load(bitroof.quantize_model(make_model(), "int2"), path))
+    assert_same_bytes(model, bitroof.load(bitroof.quantize_model(awkward_model(), "int2"), path))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +63,7 @@ def test_loading_gives_back_the_same_bytes(format, group_size, device, tmp_path)
     ],
 )
 def test_bytes_follow_comfyui(format, dtype, options, tmp_path):
-    bitroof.save(bitroof.quantize_model(make_model(), format), tmp_path / "model.safetensors")
+    bitroof.save(bitroof.quantize_model(awkward_model(), format), tmp_path / "model.safetensors")
     tensors, _ = read(tmp_path / "model.safetensors")
     assert json.loads(bytes(tensors["a.comfy_quant"].tolist())) == options
     assert (tensors["a.weight"].dtype, tensors["a.weight"].shape) == (dtype, (5, 200))
@@ -121,74 +109,15 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"a\.weight .* meta"):
         bitroof.save(linears(a=(2, 2)), path)
     with pytest.raises(ValueError, match="regular file"):
-        bitroof.save(make_model(), tmp_path)
+        bitroof.save(awkward_model(), tmp_path)
     with pytest.raises(TypeError, match="metadata"):
-        bitroof.save(make_model(), path, metadata={"steps": 3})
+        bitroof.save(awkward_model(), path, metadata={"steps": 3})
 
     def fail(_):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(writer.os, "fsync", fail)
     with pytest.raises(OSError, match="No space"):
-        bitroof.save(make_model(), path)
+        bitroof.save(awkward_model(), path)
     assert os.listdir(tmp_path) == [path.name]
     assert path.read_bytes() == b"old"
-
-
-@pytest.fixture
-def dense_file(tmp_path):
-    torch.manual_seed(0)
-    model = make_model()
-    bitroof.save(model, tmp_path / "in.safetensors", metadata={"title": "kept"})
-    return model, str(tmp_path / "in.safetensors"), str(tmp_path / "out.safetensors")
-
-
-@pytest.mark.parametrize("format", ["int8-convrot", "fp8", "int3", "orbit4"])
-def test_the_quantize_command_equals_quantize_model(format, dense_file, capsys):
-    model, source, out = dense_file
-    options = ["--format", format, "--skip", "b", "--seed", "5", "--device", "cpu"]
-    assert cli.main(["quantize", source, out, *options]) == 0
-    dense = model.a.weight.detach().float()
-    bitroof.quantize_model(model, format, skip="b", seed=5)
-    assert_same_bytes(model, bitroof.load(make_model(), out))
-    assert read(out)[1]["title"] == "kept"
-    error = (model.a.weight.dequantize(torch.float32) - dense).norm() / dense.norm()
-    assert f"{error:.2%}" in capsys.readouterr().out
-
-
-def test_the_quantize_command_harms_no_file(dense_file, tmp_path, capsys, monkeypatch):
-    model, source, out = dense_file
-    link, broken = str(tmp_path / "link.safetensors"), str(tmp_path / "broken.safetensors")
-    os.link(source, link)
-    model.b.weight.data[3, 4] = torch.inf
-    bitroof.save(model, broken)
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    for arguments, words in (
-        ([source, source, "--force"], "must not be the input"),
-        ([source, link, "--force"], "must not be the input"),
-        ([source, broken], "--force"),
-        ([broken, out], "cannot quantize b.weight"),
-        ([source, out, "--skip", "c"], "'c'"),
-        ([source, out, "--skip", "a,b"], "not skipped"),
-        ([source, out, "--format", "int9"], "'int9'"),
-        ([str(SAVED / "int4.safetensors"), out], "must be unquantized"),
-    ):
-        assert cli.main(["quantize", "--format", "int4", *arguments]) == 1
-        assert words in capsys.readouterr().err
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(commands, "_relative_error", interrupt)
-    assert cli.main(["quantize", source, broken, "--format", "int4", "--force"]) == cli.INTERRUPTED
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
-def test_inspect_shows_formats_and_keeps_names_as_text(tmp_path, capsys):
-    tensors, _ = read(GOLDEN / "checkpoints/quanto/model.safetensors")
-    write_folder(tmp_path, tensors | {"[red]\x1b[2J": torch.ones(2, 3)})
-    assert cli.main(["inspect", str(tmp_path), "--tensors"]) == 0
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert ["fc1.weight", "quanto", "qint4", "8.7", "kB"] in rows
-    assert ["quanto", "qint8", "1", "1.6", "kB"] in rows
-    assert ["[red]\\x1b[2J", "unquantized", "F32", "2x3", "24", "B"] in rows

@@ -295,14 +295,14 @@ def _demo(options: argparse.Namespace) -> int:
 
 
 def _inspect(options: argparse.Namespace) -> int:
-    from bitroof.checkpoints.commands import run_inspect
+    from bitroof.checkpoints.inspect_command import run_inspect
 
     run_inspect(options.file, options.tensors)
     return 0
 
 
 def _quantize(options: argparse.Namespace) -> int:
-    from bitroof.checkpoints.commands import Job, run_quantize
+    from bitroof.checkpoints.quantize_command import Job, run_quantize
 
     job = Job(
         options.input,

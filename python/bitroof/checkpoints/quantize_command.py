@@ -1,12 +1,10 @@
-"""`bitroof inspect` and `bitroof quantize`."""
+"""`bitroof quantize`."""
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import fnmatch
 import math
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,12 +14,13 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from torch import Tensor
 
 from bitroof.checkpoints.detect import detect
+from bitroof.checkpoints.listing import cell, natural_order, print_rows, shape_text, size_text
 from bitroof.checkpoints.saving import stored_as
-from bitroof.checkpoints.source import DENSE_DTYPES, DTYPES, VERSION_KEY, Entry, Source
+from bitroof.checkpoints.source import DENSE_DTYPES, DTYPES, Entry, Source
 from bitroof.checkpoints.writer import header_room, write
 from bitroof.layout import row_slabs
 from bitroof.quantizers import check_format, quantize
-from bitroof.terminal import make_console, plain_table, printable
+from bitroof.terminal import make_console
 from bitroof.weight import Weight
 
 # A file does not say which matrices are nn.Linear. These are lookup tables, or heads and routers.
@@ -40,58 +39,6 @@ class Job:
     skip: Sequence[str]
     device: str
     force: bool
-
-
-def _size(count: int) -> str:
-    power = min((len(str(count)) - 1) // 3, 3)
-    return f"{count / 1000**power:.1f} {'kMG'[power - 1]}B" if power else f"{count} B"
-
-
-def _cell(text: str) -> str:
-    return printable(text).replace("\n", "\\n")
-
-
-def _natural(name: str) -> str:
-    """A key that sorts layer 2 before layer 10."""
-    return re.sub("[0-9]+", lambda number: number[0].zfill(12), name)
-
-
-def _shape(entry: Entry) -> str:
-    return "x".join(map(str, entry.shape)) or "scalar"
-
-
-def run_inspect(path: str, list_tensors: bool) -> None:
-    source = Source.open(path, stream=True)
-    contents = detect(source)
-    items = [
-        (name, layer.label, sum(source.entries[key].nbytes for key in layer.keys))
-        for name, layer in contents.layers.items()
-    ]
-    items += [(name, f"unquantized {e.dtype}", e.nbytes) for name, e in contents.plain.items()]
-    sizes = collections.defaultdict(list)
-    for _, label, nbytes in items:
-        sizes[label].append(nbytes)
-
-    console = make_console()
-    shards = f" and {len(source.files) - 1} more shards" if source.files[1:] else ""
-    total = _size(sum(file.stat().st_size for file in source.files))
-    version = source.metadata.get(VERSION_KEY)
-    origin = f", bitroof format version {version}" if version else ""
-    console.print(f"{_cell(str(source.files[0]))}{shards}: {total}{origin}\n", soft_wrap=True)
-    if list_tensors:
-        rows = [
-            (
-                _cell(name),
-                _cell(label),
-                _shape(e) if (e := contents.plain.get(name)) else "",
-                _size(n),
-            )
-            for name, label, n in sorted(items, key=lambda item: _natural(item[0]))
-        ]
-        console.print(plain_table(("tensor", "format", "shape", "size"), rows), "")
-    ranked = sorted(sizes.items(), key=lambda pair: -sum(pair[1]))
-    summary = [(_cell(label), str(len(each)), _size(sum(each))) for label, each in ranked]
-    console.print(plain_table(("format", "tensors", "size"), summary))
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -164,26 +111,27 @@ def run_quantize(job: Job) -> None:
             w = quantize(dense, job.format, group_size=job.group_size, seed=job.seed)
         except ValueError as error:
             raise ValueError(f"cannot quantize {name}: {error}") from None
-        figures = _size(entry.nbytes), _size(w.nbytes), f"{_relative_error(dense, w):.2%}"
-        rows.append((_cell(name.removesuffix(".weight")), _shape(entry), *figures))
+        figures = size_text(entry.nbytes), size_text(w.nbytes), f"{_relative_error(dense, w):.2%}"
+        rows.append((cell(name.removesuffix(".weight")), shape_text(entry), *figures))
         return w
 
     def tensors() -> Iterator[tuple[str, Tensor | Entry]]:
-        for name, entry in sorted(source.entries.items(), key=lambda pair: _natural(pair[0])):
+        for name, entry in sorted(source.entries.items(), key=lambda pair: natural_order(pair[0])):
             yield from stored_as(name, convert(name, entry)) if name in chosen else [(name, entry)]
             progress.advance(task, entry.nbytes)
 
     with progress:
         write(job.output, tensors(), source.metadata, _room(source, chosen, job))
 
+    print_rows(("layer", "shape", "before", "after", "RMS error"), rows)
     console = make_console()
-    console.print(plain_table(("layer", "shape", "before", "after", "RMS error"), rows), "")
+    console.print()
     kept = [n for n, e in source.entries.items() if len(e.shape) == 2 and n not in chosen]
     if kept:
-        console.print(_cell(f"Matrices left dense: {', '.join(kept)}"))
+        console.print(cell(f"Matrices left dense: {', '.join(kept)}"))
     before, after = sum(file.stat().st_size for file in source.files), job.output.stat().st_size
     console.print(
-        f"Wrote {_cell(str(job.output))}: {len(rows)} quantized to {job.format}, "
-        f"{_size(before)} to {_size(after)}",
+        f"Wrote {cell(str(job.output))}: {len(rows)} quantized to {job.format}, "
+        f"{size_text(before)} to {size_text(after)}",
         soft_wrap=True,
     )
