@@ -9,7 +9,7 @@ from torch import nn
 import bitroof
 from backends import has_tuned_bf16
 from reference import BF16, relative_error
-from tiny_models import gpt2, quantized_layers, run, with_rounded_weights
+from tiny_models import gpt2, llama, quantized_layers, run, with_rounded_weights
 
 
 def quantized_names(model):
@@ -149,18 +149,8 @@ def test_torchs_own_transformer(device, training):
 
 @pytest.mark.parametrize("format", ["int8", "fp8", "int4", "int8-convrot", "orbit4"])
 def test_llama(backend, format):
-    transformers = pytest.importorskip("transformers")
-    config = transformers.LlamaConfig(
-        vocab_size=96,
-        hidden_size=256,
-        intermediate_size=512,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-        eos_token_id=None,
-    )
-    model = transformers.LlamaForCausalLM(config).to(backend.device, BF16).eval()
+    model = llama(hidden_size=256, intermediate_size=512, tie_word_embeddings=True)
+    model.to(backend.device, BF16)
     reference = copy.deepcopy(model).float()
     names = quantized_names(bitroof.quantize_model(model, format))
     assert len(names) == 14

@@ -16,15 +16,16 @@ def test_it_runs_from_another_folder_without_a_compiler(tmp_path):
     before = sorted(tmp_path.rglob("*"))
     script = """
 import sys, bitroof
-assert "torch" not in sys.modules
+assert "torch" not in sys.modules and bitroof.__file__.startswith(sys.argv[1])
 import torch
 w = bitroof.quantize(torch.eye(4), "int8")
 print(bitroof.linear(torch.arange(4.0), w).round().tolist(), "triton" in sys.modules)
 """
-    environment = {**os.environ, "PATH": str(tmp_path), "PYTHONPATH": str(tmp_path)}
-    run = subprocess.run(
-        [sys.executable, "-B", "-c", script], env=environment, capture_output=True, text=True
-    )
+    folders = os.pathsep.join([str(tmp_path), *sys.path])
+    environment = {**os.environ, "PATH": str(tmp_path), "PYTHONPATH": folders}
+    # Without -S, an editable install would lead the import back to the checkout.
+    command = [sys.executable, "-B", "-S", "-c", script, tmp_path]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.stdout.strip() == "[0.0, 1.0, 2.0, 3.0] False", run.stderr
     assert sorted(tmp_path.rglob("*")) == before
 

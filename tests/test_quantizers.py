@@ -6,6 +6,7 @@ import torch
 import bitroof
 from bitroof import quantizers
 from bitroof.codebooks import lloyd_max
+from bitroof.packing import pack, unpack
 from reference import BF16, F16, F32
 
 
@@ -67,3 +68,15 @@ def test_the_native_encoder_agrees_with_a_search_beside_each_boundary(bits):
     values = torch.cat([boundaries, *beside, torch.randn(2 * k) / k**0.5])[: 2 * k]
     codes = quantizers._native_encoder(k, bits)(values)
     assert torch.equal(codes.long(), torch.bucketize(values, boundaries))
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_packing_takes_any_view(bits, device):
+    codes = torch.randint(1 << bits, (16, 27), dtype=torch.uint8, device=device)
+    for view in (codes, codes[:1, :16], codes[:0, :16], codes[:, 3:19], codes.T, codes[:, :5]):
+        packed = pack(view, bits)
+        assert packed.shape == (len(view), (view.shape[1] * bits + 7) // 8)
+        for row, data in zip(view.tolist(), packed.tolist(), strict=True):
+            stream = sum(code << index * bits for index, code in enumerate(row))
+            assert int.from_bytes(bytes(data), "little") == stream
+        assert torch.equal(unpack(packed, bits, view.shape[1]), view)

@@ -23,7 +23,8 @@ def pack(codes: Tensor, bits: int) -> Tensor:
         return codes
     count = codes.shape[-1]
     runs = _runs(codes, ceil_div(count, 8), 8)
-    if not runs.is_contiguous() or runs.storage_offset() % 8 or 1 in runs.shape:
+    *strides, last = runs.stride()
+    if last != 1 or any(step % 8 for step in (*strides, runs.storage_offset())):
         runs = runs.clone(memory_format=torch.contiguous_format)  # to be viewed as words
     if bits == 4:
         pairs = runs.view(torch.int16)
