@@ -20,7 +20,7 @@ options = parser.parse_args()
 device = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def load_base():
+def load_base() -> torch.nn.Module:
     return AutoModelForCausalLM.from_pretrained(
         options.model,
         quantization_config=BitroofConfig("int4", group_size=32),

@@ -278,6 +278,7 @@ def test_any_tensor_that_is_missing_or_cut_is_named(name, tmp_path):
         ("autoawq_gemm_g32", {}, {"version": "gemv"}, ["AWQ gemv", "not supported"]),
         ("gptq_b8", {}, {"checkpoint_format": "marlin"}, ["GPTQ marlin", "not supported"]),
         ("gptq_b8", {}, {"quant_method": "aqlm"}, ["'aqlm'", "not supported"]),
+        ("gptq_b8", {}, {"group_size": "96"}, ["group_size", "'96'"]),
         ("gptq_b8", {}, None, ["layer.qweight", "config.json"]),
         ("gptq_b2", {"g_idx": torch.zeros(128).int()}, {}, ["layer.g_idx", "32 columns"]),
         ("ct_pack_b4_sym", {}, {"format": "marlin-24"}, ["marlin-24", "not supported"]),

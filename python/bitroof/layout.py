@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
+import array
 import dataclasses
 import functools
 import hashlib
@@ -108,7 +108,7 @@ def transform_digest(tensors: Tensors) -> str | None:
     if not parts or parts[0].is_meta:
         return None
     values = torch.cat([part.detach().cpu().double() for part in parts])
-    return hashlib.sha256(ctypes.string_at(values.data_ptr(), values.nbytes)).hexdigest()
+    return hashlib.sha256(array.array("d", values.tolist())).hexdigest()
 
 
 def ceil_div(count: int, step: int) -> int:

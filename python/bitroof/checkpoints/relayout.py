@@ -45,7 +45,11 @@ def join_nibbles(even: Tensor, odd: Tensor) -> Tensor:
 def group_size(k: int, groups: int, stated: Iterable[object], name: str) -> int:
     """A size from the config that gives this many groups, or else the one that divides K."""
     for size in stated:
-        if type(size) is int and size > 0 and ceil_div(k, size) == groups:
+        if size is None:
+            continue
+        if type(size) is not int:  # the guess below is wrong where the last group is short
+            raise ValueError(f"group_size must be an integer, got {size!r:.80}")
+        if size > 0 and ceil_div(k, size) == groups:
             return size
     if groups == 0 or k % groups:
         raise ValueError(f"{name} must have a number of groups that divides K = {k}, got {groups}")
