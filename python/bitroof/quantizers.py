@@ -115,7 +115,7 @@ def _slabs(dense: Tensor) -> Iterator[tuple[slice, Tensor]]:
     step = slab_rows(k, 1 << 18 if dense.is_cpu else 1 << 21)
     for start in range(0, 0 if dense.is_meta else n, step):
         rows = slice(start, min(start + step, n))
-        yield rows, dense[rows].contiguous().float()
+        yield rows, dense[rows].float().contiguous()
 
 
 def _per_group(
