@@ -20,6 +20,16 @@ from bitroof.weight import Weight, check_finite
 # Weights share these small tensors. Each layer copies them, since offloaders swap a buffer's
 # `.data` and safetensors refuses shared memory.
 _SHARED = ("table", "gather", "column_scale")
+_FACTORS = Tensors._fields[1:]
+
+
+def stand_in() -> Tensor:
+    """What a saved layer has in place of a dense weight. Its shape fits no dense layer.
+
+    Loaders take a missing weight for one that is yet to be trained, and draw it at random. All of
+    them refuse one of the wrong shape.
+    """
+    return torch.zeros(1, dtype=torch.uint8, device="cpu")
 
 
 class Linear(nn.Linear):
@@ -31,6 +41,7 @@ class Linear(nn.Linear):
 
     bias: Tensor | None  # type: ignore[assignment]
     replaces_conv1d = False  # whose dense weight is the transpose, as a saved file must say
+    codes: Tensor
     activations: str
     _transform_digest: str | None = None
 
@@ -64,7 +75,10 @@ class Linear(nn.Linear):
     @property
     def weight(self) -> Weight:  # type: ignore[override]
         """A view of the present buffers. Assign a Weight of the same shape to replace them."""
-        tensors = Tensors(*[getattr(self, name) for name in Tensors._fields])
+        buffers = self._buffers  # as in forward
+        codes = buffers.get("codes")
+        factors: list[Any] = [buffers[name] for name in _FACTORS]
+        tensors = Tensors(self.codes if codes is None else codes, *factors)
         return Weight(self._layout, tensors, self._dtype, self._transform_digest)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -84,9 +98,9 @@ class Linear(nn.Linear):
         bias = self._parameters.get("bias", buffers.get("bias"))
         if bias is None and "bias" not in buffers:  # parametrized, or replicated by DataParallel
             bias = self.bias
-        codes = buffers.get("codes")  # unless they are a parameter
         if isinstance(input, QuantizedActivations):
             return linear(input, self.weight, bias, activations=self.activations)
+        codes = buffers.get("codes")  # unless they are a parameter
         weight = (
             self._layout,
             self.codes if codes is None else codes,
@@ -136,6 +150,12 @@ class Linear(nn.Linear):
     def set_extra_state(self, state: Tensor) -> None:
         """Nothing to do: _load_from_state_dict has found it equal to this layer's."""
 
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "weight"] = stand_in()
+
     def _check_state(self, layout: Tensor | None, given: dict[str, Tensor]) -> None:
         """Refuses the weight as a whole, so that a layer is never left with parts of two."""
         if layout is not None and layout.tolist() != self.get_extra_state().tolist():
@@ -181,6 +201,8 @@ class Linear(nn.Linear):
                     blank = old.new_empty(new.shape, dtype=new.dtype)
                     is_parameter = name in self._parameters
                     setattr(self, name, nn.Parameter(blank, False) if is_parameter else blank)
+        if getattr(state_dict.get(prefix + "weight"), "shape", None) == stand_in().shape:
+            del state_dict[prefix + "weight"]  # from the loader's own copy
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )

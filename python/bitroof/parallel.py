@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from bitroof.convert import dense_layer, is_plain, matching, replace_modules
-from bitroof.layout import Tensors, ceil_div
+from bitroof.convert import Model, dense_layer, replace_modules
+from bitroof.layout import Tensors, ceil_div, row_bytes
 from bitroof.module import Linear
-from bitroof.quantizers import new_rows
+from bitroof.selection import is_plain, matching
 from bitroof.weight import Weight
-
-Model = TypeVar("Model", bound=nn.Module)
 
 # Named as in torch and transformers, which speak of the columns and rows of Wᵀ.
 # Each says whether the input arrives split, and whether the output leaves so.
@@ -151,7 +149,7 @@ def _compact(w: Weight) -> Weight:
     """A copy whose rows are padded as `quantize` pads them."""
     codes, layout = w.tensors.codes, w.layout
     width = ceil_div(layout.k * layout.bits, 8)
-    rows = new_rows(codes.new_empty(()).expand(w.shape), layout.bits).view(codes.dtype)
+    rows = codes.new_zeros(layout.n, row_bytes(layout.k, layout.bits))
     rows[:, :width] = codes[:, :width]
     others = (
         t if t is None else t.clone(memory_format=torch.contiguous_format) for t in w.tensors[1:]

@@ -7,7 +7,6 @@ import copy
 import os
 import warnings
 from collections.abc import Iterator
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,21 +16,12 @@ from bitroof.checkpoints.layer import Layer
 from bitroof.checkpoints.relayout import aligned
 from bitroof.checkpoints.slots import Slot, find_slots
 from bitroof.checkpoints.source import Entry, Source
-from bitroof.convert import (
-    Activations,
-    is_conv1d,
-    is_plain,
-    modes_of,
-    replace_modules,
-    replacement,
-    suits,
-)
+from bitroof.convert import Activations, Model, modes_of, replace_modules, replacement, suits
 from bitroof.layout import FLOAT_DTYPES
 from bitroof.module import Linear
+from bitroof.selection import derives_from, is_conv1d, is_plain
 from bitroof.text import escape_controls
 from bitroof.weight import Weight
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def load(
@@ -65,9 +55,10 @@ def load(
 
 @contextlib.contextmanager
 def reading() -> Iterator[None]:
+    # The caller may still be inside `with torch.device("meta")`. Any such block slows each step.
+    on_cpu = torch.get_default_device().type == "cpu"
     try:
-        # The caller may still be inside `with torch.device("meta")`.
-        with torch.device("cpu"), torch.no_grad():
+        with contextlib.nullcontext() if on_cpu else torch.device("cpu"), torch.no_grad():
             yield
     except ValueError as error:  # which quotes the file, and may end in a terminal
         error.args = (escape_controls(str(error)),)
@@ -208,8 +199,7 @@ class _Plan:
         """A buffer that is never saved. A transformers model can compute its own again."""
         value = slot.value
         assert isinstance(value, Tensor)
-        bases = [base.__name__ for base in type(self.model).__mro__]
-        if not value.is_meta or "PreTrainedModel" not in bases:
+        if not value.is_meta or not derives_from(self.model, "PreTrainedModel"):
             return None if value.is_meta else value
         # On a copy with nothing but such buffers in memory, so that nothing else is touched.
         module = copy.copy(slot.module)

@@ -7,16 +7,15 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from bitroof.layout import ceil_div, slab_rows
+from bitroof.layout import ALIGNMENT, ceil_div, row_bytes, slab_rows
 from bitroof.packing import pack, unpack
-from bitroof.quantizers import new_rows
 from bitroof.transforms import Transform
 from bitroof.weight import Weight
 
 
 def build_rows(n: int, k: int, bits: int, make: Callable[[slice], Tensor]) -> Tensor:
     """New rows of codes. `make` gives the bytes of some rows, which start at a multiple of 8."""
-    packed = new_rows(torch.empty(()).expand(n, k), bits)
+    packed = torch.zeros(n, row_bytes(k, bits), dtype=torch.uint8)
     width, step = ceil_div(k * bits, 8), slab_rows(k)
     for start in range(0, n, step):
         rows = slice(start, min(start + step, n))
@@ -27,8 +26,8 @@ def build_rows(n: int, k: int, bits: int, make: Callable[[slice], Tensor]) -> Te
 def aligned(w: Weight) -> Weight:
     """Pads rows of codes as `quantize` does. Rows that need no padding stay where they are."""
     layout, codes = w.layout, w.tensors.codes
-    row = new_rows(torch.empty(1, layout.k, device="meta"), layout.bits)
-    if codes.ndim != 2 or codes.stride(0) % 16 == 0 or row.shape[1] % 16:
+    width = row_bytes(layout.k, layout.bits)
+    if codes.ndim != 2 or codes.stride(0) % ALIGNMENT == 0 or width % ALIGNMENT:
         return w
     data = codes.view(torch.uint8)
     padded = build_rows(layout.n, layout.k, layout.bits, lambda rows: data[rows])
@@ -43,25 +42,14 @@ def join_nibbles(even: Tensor, odd: Tensor) -> Tensor:
     return (odd << 4).bitwise_or_(even)
 
 
-def pack_rows(codes: Tensor, bits: int) -> Tensor:
-    """`pack`, on whole words where the rows allow it, which is several times as fast."""
-    if bits == 8 or codes.shape[1] % 8:
-        return pack(codes, bits)
-    if bits == 4:
-        pairs = codes.view(torch.int16)
-        return (pairs >> 4).bitwise_or_(pairs).to(torch.uint8)
-    words = codes.view(torch.int64)
-    # Each step closes the gap between neighbouring runs of codes.
-    for run, mask in ((1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 0xFFFFFFFF)):
-        upper = (words & ~mask).bitwise_right_shift_(run * (8 - bits))
-        words = upper.bitwise_or_(words & mask)
-    return words.view(torch.uint8).view(len(codes), -1, 8)[..., :bits].flatten(1)
-
-
 def group_size(k: int, groups: int, stated: Iterable[object], name: str) -> int:
     """A size from the config that gives this many groups, or else the one that divides K."""
     for size in stated:
-        if type(size) is int and size > 0 and ceil_div(k, size) == groups:
+        if size is None:
+            continue
+        if type(size) is not int:  # the guess below is wrong where the last group is short
+            raise ValueError(f"group_size must be an integer, got {size!r:.80}")
+        if size > 0 and ceil_div(k, size) == groups:
             return size
     if groups == 0 or k % groups:
         raise ValueError(f"{name} must have a number of groups that divides K = {k}, got {groups}")
@@ -82,9 +70,9 @@ def group_order(indices: Tensor, size: int, name: str) -> Tensor | None:
 def reorder(packed: Tensor, bits: int, order: Tensor) -> Tensor:
     if bits == 4:  # with no need to unpack
         codes = packed.gather(1, (order // 2).expand(len(packed), -1))
-        return pack_rows(codes.bitwise_right_shift_((order % 2 * 4).byte()).bitwise_and_(15), 4)
+        return pack(codes.bitwise_right_shift_((order % 2 * 4).byte()).bitwise_and_(15), 4)
     codes = unpack(packed, bits, len(order))
-    return pack_rows(codes.gather(1, order.expand_as(codes)), bits)
+    return pack(codes.gather(1, order.expand_as(codes)), bits)
 
 
 def zero_point_weight(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from bitroof.checkpoints.detect import detect
 from bitroof.checkpoints.layer import Layer
@@ -16,18 +17,11 @@ from bitroof.checkpoints.loading import is_replaceable, read_layer, reading
 from bitroof.checkpoints.relayout import aligned
 from bitroof.checkpoints.slots import find_slots
 from bitroof.checkpoints.source import VERSION, VERSION_KEY, Source
-from bitroof.convert import (
-    choose_layers,
-    hold_codes_as_parameter,
-    in_blocks,
-    inside,
-    modes_of,
-    quantize_layer,
-    replacement,
-)
+from bitroof.convert import hold_codes_as_parameter, modes_of, quantize_layer, replacement
 from bitroof.huggingface.config import BitroofConfig
 from bitroof.layout import Layout, Tensors
 from bitroof.module import Linear
+from bitroof.selection import choose_layers, in_blocks, inside
 from bitroof.weight import Weight
 
 METADATA = {VERSION_KEY: str(VERSION)}
@@ -37,6 +31,18 @@ _ROUTERS = ("gate", "router")
 _MODULATION = re.compile(r"(^|[._])(norm\d*|mod|modulation|adaln)([._]|$)", re.IGNORECASE)
 
 
+class Capabilities:
+    """What both libraries ask of a quantizer."""
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
 class Conversion:
     """The layers that one call of from_pretrained has still to replace, by module name."""
 
@@ -44,6 +50,7 @@ class Conversion:
         self.model, self.config = model, config
         self.pending: dict[str, Weight | None] = {}  # None: a dense weight will arrive
         self.stored: dict[str, Layer] = {}
+        self._hooks: list[RemovableHandle] = []
         self._aliases: dict[str, list[str]] = {}  # all the names of a shared module
         names: dict[nn.Module, list[str]] = {}
         for name, module in model.named_modules(remove_duplicate=False):
@@ -112,13 +119,22 @@ class Conversion:
         if old.bias is not None:
             new.bias = old.bias  # which may not have been loaded yet
         hold_codes_as_parameter(new)  # which device maps count, and offloaders move
+        hook = new.register_state_dict_post_hook(_drop_stand_in)  # type: ignore[no-untyped-call]
+        self._hooks.append(hook)
         for alias in self._aliases[name]:
             self.model.set_submodule(alias, new)
         return new
 
-    def check_complete(self) -> None:
+    def finish(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
         if left := [name for name, w in self.pending.items() if w is not None]:
             raise ValueError(f"the library did not load the quantized layer {left[0]}")
+
+
+def _drop_stand_in(_: nn.Module, state: dict[str, Tensor], prefix: str, __: object) -> None:
+    """The loaders take each key of a model's state dict for an attribute that they must fill."""
+    del state[prefix + "weight"]
 
 
 def encoded(
