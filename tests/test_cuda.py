@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import bitroof
-from backends import Backend, embed, take_guarded
+from backends import Backend, embed, planned_as, take_guarded
 from reference import (
     ALL_FORMATS,
     BF16,
@@ -143,6 +143,19 @@ def test_16_bit_gradients_are_as_exact_as_a_dense_layers(form, n, dtype):
     assert_within(x.grad, dy.double() @ case.dense, 3 * torch.finfo(dtype).eps * typical)
 
 
+def test_two_levels_of_scales_with_one_zero_point():
+    case = Case(replace(REWRITTEN["q6_k"], shift=None), 2333, 1280, "cuda")
+    codes, scale = case.w.tensors[:2]
+    options = {"bits": 6, "shape": (2333, 1280), "group_size": 16, "coarse_block": (1, 256)}
+    coarse = case.w.tensors.coarse_scale
+    case.w = bitroof.Weight.affine(codes, scale, zero_point=32, coarse_scale=coarse, **options)
+    shift = -32 * scale.double().repeat_interleave(16, 1) * coarse.repeat_interleave(256, 1)
+    case.stored, case.magnitude = case.stored + shift, case.magnitude + shift.abs()
+    for m in (1, 300):
+        x = case.draw(m, 1280, dtype=F16)
+        assert "cuda_folded" in case.verify(Backend.native("cuda"), x, scratch_limit=300_000)
+
+
 def test_a_weight_beyond_four_gibibytes():
     require_memory(12)
     case = Case(INT8, 61, 65536, "cuda")
@@ -191,6 +204,7 @@ def digest_of_captured_calls():
 def test_a_new_process_can_capture_its_first_call_and_gets_the_same_bits():
     paths = [str(Path(__file__).parent), *sys.path]
     script = f"import sys; sys.path[:] = {paths!r}; import test_cuda as t; "
+    script += f"t.torch.ops.bitroof.plan_as({planned_as[0]}); " if planned_as else ""
     script += "print(t.digest_of_captured_calls())"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

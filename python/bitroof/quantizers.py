@@ -112,7 +112,7 @@ def _slabs(dense: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Float32 rows that must not be changed in place. A meta tensor has none."""
     n, k = dense.shape
     # A CPU is fastest on slabs that stay in its cache, an accelerator with few launches.
-    step = slab_rows(k, 1 << 18 if dense.is_cpu else 1 << 21)
+    step = slab_rows(k, 1 << 18 if dense.is_cpu else 1 << 22)
     for start in range(0, 0 if dense.is_meta else n, step):
         rows = slice(start, min(start + step, n))
         yield rows, dense[rows].float().contiguous()

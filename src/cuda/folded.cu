@@ -65,11 +65,16 @@ __global__ void __launch_bounds__(kThreads)
     const Affine affine =
         make_affine(w, factors[0][j] * factors[1][j], factors[2][j] * factors[3][j]);
     folding.scales[place] = affine.scale;
-    if (has_shift(w)) folding.shifts[place] = affine.shift;
+    if (folding.shifts != nullptr) folding.shifts[place] = affine.shift;
   }
 }
 
 int64_t groups_of(const Weight& w) { return ceil_div(w.k, w.scale.group_cols); }
+
+// A shift that all rows share, such as Q6_K's zero point, stays as it is.
+bool folds_shift(const Weight& w) {
+  return has_shift(w) && (w.coarse_shift.values.data != nullptr || w.shift.values.row_stride != 0);
+}
 
 Weight describe_folded(const Weight& w, int64_t first, int64_t rows, char* scratch) {
   const int64_t groups = groups_of(w);
@@ -85,8 +90,12 @@ Weight describe_folded(const Weight& w, int64_t first, int64_t rows, char* scrat
   slab.codes = static_cast<const char*>(w.codes) + skipped_bytes;
   slab.code_bytes -= skipped_bytes;
   slab.scale = grid(0);
-  if (has_shift(w)) slab.shift = grid(1);
-  slab.shift_is_zero_point = 0;
+  slab.shift.group_rows = 1;
+  slab.shift.values.rows = rows;
+  if (folds_shift(w)) {
+    slab.shift = grid(1);
+    slab.shift_is_zero_point = 0;
+  }
   slab.coarse_scale = slab.coarse_shift = {};
   return slab;
 }
@@ -100,14 +109,14 @@ Status fold(const Weight& w, int64_t first, const Problem& slab, const Device& d
                         static_cast<uint32_t>(groups_of(w)),
                         Divisor(groups_of(w)),
                         static_cast<float*>(slab.w.scale.values.data),
-                        static_cast<float*>(slab.w.shift.values.data)};
+                        folds_shift(w) ? static_cast<float*>(slab.w.shift.values.data) : nullptr};
   const int64_t threads = ceil_div<int64_t>(slab.w.n, kRows) * groups_of(w);
   return launch(entry_of<fold_kernel>(), {ceil_div<int64_t>(threads, kThreads), kThreads}, device,
                 context, w, folding);
 }
 
 Rewriter folder(const Weight& w) {
-  const int64_t row_bytes = groups_of(w) * (has_shift(w) ? 2 : 1) * dtype_bytes(BITROOF_F32);
+  const int64_t row_bytes = groups_of(w) * (folds_shift(w) ? 2 : 1) * dtype_bytes(BITROOF_F32);
   return {backend().kernels, row_bytes, kCachedBytes, describe_folded, fold};
 }
 

@@ -219,7 +219,7 @@ std::optional<Schedule> schedule_general(const Problem& p, const Device& device,
   if (is_quantized(p.x)) {
     tile_cycles *= 16;
   } else if (!has_tensor_cores(device, p.x.dtype)) {
-    tile_cycles *= is_short ? 3 : 9;
+    tile_cycles *= is_short ? 5 : 9;
   }
   schedule.cost_us = 6 + static_cast<double>(ceil_div<int64_t>(tiles, 2 * device.processors)) *
                              tile_cycles / device.cycles_per_us;

@@ -83,6 +83,8 @@ std::optional<Plan> plan_staged(const Backend& backend, const Kernel& kernel, co
     if (bytes > limit) continue;
     const Problem slab = staged_problem(problem, 0, rows, nullptr);
     auto plan = plan_in_place(kernel, device, slab, limit - bytes);
+    const bool has_room = 4 * bytes <= limit;  // else the kernel may have been short of scratch
+    if (!plan && has_room) break;
     if (!plan) continue;
     const double prepare_us = backend.prepare_cost_us(preparation_of(problem, 0, slab), device);
     plan->staged_rows = rows;
@@ -91,7 +93,6 @@ std::optional<Plan> plan_staged(const Backend& backend, const Kernel& kernel, co
         (plan->cost_us + prepare_us + kSlabUs) * static_cast<double>(ceil_div(all, rows));
     since_best = !best || plan->cost_us < best->cost_us ? 0 : since_best + 1;
     keep_cheaper(best, plan);
-    const bool has_room = 4 * bytes <= limit;  // else the kernel may have been short of scratch
     if (has_room && rival && best && best->cost_us > kHopeless * rival->cost_us) break;
     const bool needs_no_room = plan->schedule.scratch_bytes == 0;
     if (needs_no_room && rows == all) break;

@@ -51,7 +51,9 @@ double cost_us(const Shape& shape, const Device& device, const TileShape& tile,
   const double products = units * tile.warp_m * tile.warp_n / 128 * shape.x_bytes() * mma_cycles;
   const double decoding = units * tile.warp_n * (1.2 * decode_cost(shape) + scaling);
   const double copying = 0.02 * tile.stage_bytes(8 * shape.x_bytes(), shape.bits) / warps;
-  const double step = products + decoding + copying + 73;
+  // The tallest warps read x from shared memory most.
+  const double stalls = tile.warp_m == 128 && !shape.quantized ? 1.08 : 1;
+  const double step = (products + decoding + copying + 73) * stalls;
 
   const auto columns = static_cast<double>(part_columns(shape, schedule.split));
   const auto wave_cycles = [&](int64_t blocks) {
