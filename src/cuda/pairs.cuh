@@ -7,9 +7,6 @@
 namespace bitroof::cuda {
 
 template <class T>
-inline constexpr int32_t kDtype = kIsBf16<T> ? BITROOF_BF16 : BITROOF_F16;
-
-template <class T>
 struct Pairs {
   using Native = std::conditional_t<kIsBf16<T>, __nv_bfloat162, __half2>;
 

@@ -93,9 +93,4 @@ BITROOF_HOST_DEVICE Affine affine_at(const Weight& w, int64_t n, int64_t k) {
   return make_affine(w, scale, shift);
 }
 
-BITROOF_HOST_DEVICE float weight_at(const Weight& w, int64_t n, int64_t k) {
-  const Affine affine = affine_at(w, n, k);
-  return affine.scale * code_value(w, code_at(w, n, k)) + affine.shift;
-}
-
 }  // namespace bitroof
