@@ -101,3 +101,9 @@ def test_the_block_benchmark(run):
     errors = [float(error) for error in re.findall(r"int8\+int8 .* ([0-9.]+)%", text)]
     assert len(errors) == 3
     assert all(0 < error < 5 for error in errors)
+
+
+def test_the_interface_benchmark(run):
+    text = run("benchmarks/interfaces.py", "--device", "cpu", "--shape", 8, 64, "--rows", 3)[1]
+    rows = [line for line in text.splitlines() if re.search(r"( +[0-9]+){4}", line)]
+    assert [len(re.findall(r" [0-9]+\b", row)) for row in rows] == [4, 6, 6, 6, 6, 5, 5]
