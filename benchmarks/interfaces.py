@@ -90,7 +90,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.shape[1] % 32:
         parser.error("K must be a multiple of 32")
-    (device, _), console = choose_device(options.device), make_console()
+    device, console = torch.device(choose_device(options.device)[0]), make_console()
     with working_on(device):
         dense = torch.randn(options.shape, dtype=BF16, device=device) / 50
         for m in options.rows:
