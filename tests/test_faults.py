@@ -219,6 +219,28 @@ def test_nothing_needs_alignment(backend, form, dtype):
         case.verify(backend, x, bias, out_offset=1)
 
 
+def at_an_odd_address(tensor):
+    data = bytearray(b"\0" + tensor.contiguous().view(torch.uint8).numpy().tobytes())
+    return torch.frombuffer(data, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+
+@pytest.mark.parametrize("format", ["int4", "int8-convrot", "orbit3"])
+def test_tensors_may_begin_inside_an_element(format):
+    """As those that WanGP's offloader maps from its files do."""
+    dense, x, bias = torch.randn(40, 256), torch.randn(3, 256).bfloat16(), torch.randn(40)
+    w = bitroof.quantize(dense, format)
+    expected = bitroof.linear(x, w, bias)
+    parts = [None if part is None else at_an_odd_address(part) for part in w.tensors]
+    odd = bitroof.Weight(w.layout.text, type(w.tensors)(*parts), w.dtype)
+    assert odd.tensors.scale.data_ptr() % 2
+    assert torch.equal(bitroof.linear(at_an_odd_address(x), odd, at_an_odd_address(bias)), expected)
+    assert torch.equal(
+        bitroof.linear(x, bitroof.quantize(at_an_odd_address(dense), format), bias), expected
+    )
+    with pytest.raises(ValueError, match="must be aligned"):
+        bitroof.linear(x, w, out=at_an_odd_address(expected))
+
+
 @every_format
 def test_nothing_is_cached_by_address(backend, form):
     cases = [Case(form, 64, 256, backend.device, seed=seed) for seed in range(3)]

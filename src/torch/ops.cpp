@@ -29,9 +29,10 @@ class Stack {
   int32_t small_int() {
     return static_cast<int32_t>(std::clamp<int64_t>(take<int64_t>(), INT32_MIN, INT32_MAX));
   }
-  Tensor tensor() { return Tensor(take<AtenTensorHandle>()); }
+  Tensor output() { return Tensor(take<AtenTensorHandle>()); }
+  Tensor tensor() { return output().aligned(); }
   Tensor optional_tensor() {
-    return Tensor(take<std::optional<AtenTensorHandle>>().value_or(nullptr));
+    return Tensor(take<std::optional<AtenTensorHandle>>().value_or(nullptr)).aligned();
   }
   WeightArguments weight() {
     return {take<std::string>(), tensor(),          tensor(),
@@ -171,7 +172,7 @@ void plain_linear(Stack stack, StableIValue* results) {
 }
 
 void linear_out(Stack stack, StableIValue* /*results*/) {
-  const Tensor out = stack.tensor();
+  const Tensor out = stack.output();
   Call call(take_call(stack));
   call.write_to(out);
   call.run(false);
@@ -179,7 +180,7 @@ void linear_out(Stack stack, StableIValue* /*results*/) {
 
 // Says whether the result includes the adapters' term.
 void linear_out_with_lora(Stack stack, StableIValue* results) {
-  const Tensor out = stack.tensor();
+  const Tensor out = stack.output();
   Tensor hidden = stack.tensor();
   Tensor up = stack.tensor();
   Call call(take_call(stack));

@@ -10,7 +10,7 @@ namespace {
 void quantize_weight(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
   using torch::stable::detail::to;
   const auto tensor = [&](int index) { return Tensor(to<AtenTensorHandle>(values[index])); };
-  Tensor dense = tensor(0);
+  Tensor dense = tensor(0).aligned();
   WeightArguments tensors;
   tensors.layout = to<std::string>(values[1]);
   tensors.codes = tensor(2);

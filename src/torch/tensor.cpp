@@ -76,6 +76,19 @@ Tensor Tensor::contiguous_copy() const {
   return copy;
 }
 
+Tensor Tensor::aligned() && {
+  // On a GPU, torch could not copy it either.
+  if (!is_strided_ || device_.type != aoti_torch_device_type_cpu() ||
+      reinterpret_cast<uintptr_t>(data()) % aoti_torch_dtype_element_size(dtype_) == 0) {
+    return std::move(*this);
+  }
+  AtenTensorHandle copy = nullptr;
+  if (aoti_torch_clone(handle_.get(), &copy) != AOTI_TORCH_SUCCESS) {
+    fail("RuntimeError", "could not copy a tensor of shape ", to_string(sizes_));
+  }
+  return Tensor(copy);
+}
+
 bool Tensor::has_address() const {
   return device_.type != aoti_torch_device_type_meta() &&
          device_.type != aoti_torch_device_type_mps();

@@ -37,6 +37,8 @@ class Tensor {
   static Tensor empty_rows(Sizes leading, int64_t last, int64_t pitch, int32_t dtype,
                            Device device);
   [[nodiscard]] Tensor contiguous_copy() const;
+  // A copy, if its elements straddle their own alignment, as in files that WanGP writes and maps.
+  [[nodiscard]] Tensor aligned() &&;
 
   explicit operator bool() const { return handle_ != nullptr; }
   AtenTensorHandle release() { return handle_.release(); }
