@@ -12,7 +12,7 @@ constexpr int kThreads = 128;
 
 // Each block takes a row.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     expand_kernel(const __grid_constant__ Weight w, int first_row,
                   const __grid_constant__ Matrix out, float* scales) {
   __shared__ float code_values[256];

@@ -146,8 +146,10 @@ class Stages {
   BITROOF_DEVICE void copy_short_step(int columns) const {
     codes_.copy_short_step(order_[1] + kCodeOffset, kLast, columns);
     inputs_.copy_short_step(order_[1], kLast, columns);
-    // Empty groups make this one old enough for the next wait.
-    for (int i = 0; i < max(kLast - 1, 1); ++i) ptx::commit_copies();
+    ptx::commit_copies();
+    // An empty group makes that one old enough for the next wait.
+    static_assert(Tile::kStages <= 4);
+    if constexpr (Tile::kStages == 4) ptx::commit_copies();
   }
 
   [[nodiscard]] BITROOF_DEVICE uint32_t inputs() const { return order_[0]; }
