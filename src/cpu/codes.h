@@ -13,7 +13,8 @@ inline constexpr int64_t kBlock = 32;
 inline constexpr int64_t kHalfBlock = kBlock / 2;
 
 // Putting values in order costs shuffles, so a codec may permute each half block, and x is permuted
-// to match. Slot i of a half block then holds its code order[i].
+// to match. Slot i of a half block then holds its code order[i]. A codec that is never given groups
+// of half a block may permute whole blocks instead.
 using Order = std::array<uint8_t, kHalfBlock>;
 inline constexpr Order kNaturalOrder{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
@@ -23,6 +24,9 @@ enum class CodecKind : uint8_t {
   kUint8,
   kE4m3,
   kE5m2,
+  // Quicker where an instruction set has them, but the values are tiny, and x makes up for that.
+  kTinyE4m3,
+  kTinyE5m2,
   kTable1,
   kTable2,
   kTable3,
@@ -48,6 +52,12 @@ struct CodeTable {
 
   // What the codec's values are still to be multiplied by.
   float gain() const { return kind == CodecKind::kE4m3 ? 256 : 1; }
+
+  // What x is to be multiplied by first.
+  float input_gain() const {
+    if (kind == CodecKind::kTinyE4m3) return -0x1p104F;
+    return kind == CodecKind::kTinyE5m2 ? -0x1p80F : 1;
+  }
 
   CodecKind kind;
   float step;  // that every scale is to be multiplied by

@@ -16,17 +16,21 @@ constexpr uint32_t kBf16One = 0x3F80;
 
 class Linear : public EachKernel {
  protected:
+  // One code that is not finite may send a whole call another way, so each has a call of its own.
   static void check_every_fp8_code() {
     for (const int32_t type : {BITROOF_CODE_E4M3, BITROOF_CODE_E5M2}) {
-      TestWeight w(256, 64, type, 8);
-      for (uint32_t code = 0; code < 256; ++code) w.set_code(code, code % 61, code);
-      const Array x(BITROOF_BF16, 1, w.k);
-      const Array y(BITROOF_BF16, 1, w.n);
-      x.fill_bits(kBf16One);
-      ASSERT_TRUE(run(w, {x, y}));
-      for (int64_t code = 0; code < 256; ++code) {
-        const double value = w.code_value(code, code % 61);
-        EXPECT_TRUE(std::isnan(value) ? std::isnan(y.at(0, code)) : y.at(0, code) == value) << code;
+      for (uint32_t code = 0; code < 256; ++code) {
+        TestWeight w(5, 64, type, 8);
+        const int64_t row = code % w.n;
+        w.set_code(row, code % 61, code);
+        const Array x(BITROOF_BF16, 1, w.k);
+        const Array y(BITROOF_BF16, 1, w.n);
+        x.fill_bits(kBf16One);
+        ASSERT_TRUE(run(w, {x, y}));
+        for (int64_t n = 0; n < w.n; ++n) {
+          const double value = w.code_value(n, code % 61);
+          EXPECT_TRUE(std::isnan(value) ? std::isnan(y.at(0, n)) : y.at(0, n) == value) << code;
+        }
       }
     }
   }
@@ -85,6 +89,21 @@ TEST_P(Linear, KeepsTheWholeRangeOfBf16) {
     x.set_bits(1, 37, 0x0081);
     ASSERT_TRUE(run(w, {x, y}));
     EXPECT_EQ(y.all_bits(), (std::vector<uint32_t>{0x7F7F, 0x0081})) << bits << " bits";
+  }
+}
+
+TEST_P(Linear, MultipliesFp8ByEveryPowerOfTwo) {
+  for (const int32_t type : {BITROOF_CODE_E4M3, BITROOF_CODE_E5M2}) {
+    TestWeight w(1, 64, type, 8);
+    w.set_code(0, 37, type == BITROOF_CODE_E4M3 ? 0x38 : 0x3C);  // one
+    const Array x(BITROOF_BF16, 1, w.k);
+    const Array y(BITROOF_BF16, 1, 1);
+    x.fill_bits(0);
+    for (uint32_t exponent = 1; exponent < 255; ++exponent) {
+      x.set_bits(0, 37, exponent << 7);
+      ASSERT_TRUE(run(w, {x, y}));
+      EXPECT_EQ(y.bits(0, 0), exponent << 7);
+    }
   }
 }
 

@@ -20,6 +20,13 @@ struct CodecDefaults {
   static constexpr int64_t kOverreach = 0;  // bytes read past the block
 };
 
+// Whether the codec has met a code that it cannot decode.
+template <class Codec>
+BITROOF_INLINE bool has_failed(const Codec& codec) {
+  if constexpr (requires { codec.has_failed(); }) return codec.has_failed();
+  return false;
+}
+
 template <CodecKind kKind>
 struct ByteCodec : CodecDefaults {
   static constexpr Gains kGains = uniform_gains(kKind == CodecKind::kE4m3 ? 256 : 1);
@@ -34,6 +41,29 @@ struct ByteCodec : CodecDefaults {
     return decode_bytes<kKind == CodecKind::kInt8>(codes);
   }
 };
+
+inline constexpr bool kHasTinyFp8 = !std::is_void_v<TinyFp8<3>>;
+
+template <class Tiny>
+struct TinyCodec : CodecDefaults, Tiny {
+  using Tiny::kOrder;
+
+  explicit TinyCodec(const CodeTable& /*table*/) {}
+
+  static constexpr int64_t block_bytes() { return kBlock; }
+};
+
+// The codec for FP8 in a kernel that multiplies x by unscaled values.
+template <CodecKind kKind>
+using QuickFp8 =
+    std::conditional_t<kHasTinyFp8, TinyCodec<TinyFp8<kKind == CodecKind::kE4m3 ? 3 : 2>>,
+                       ByteCodec<kKind>>;
+
+// Chooses that codec. The kernel must then heed input_gain() and has_failed().
+inline void use_quick_fp8(CodeTable& table) {
+  if (kHasTinyFp8 && table.kind == CodecKind::kE4m3) table.kind = CodecKind::kTinyE4m3;
+  if (kHasTinyFp8 && table.kind == CodecKind::kE5m2) table.kind = CodecKind::kTinyE5m2;
+}
 
 template <int kWidth, bool kExactInBf16 = false>
 struct TableCodec : CodecDefaults, SmallTable<kWidth, kExactInBf16> {
@@ -71,6 +101,8 @@ void with_codec(CodecKind kind, const Visitor& visit) {
     case CodecKind::kUint8: return visit(type_identity<ByteCodec<CodecKind::kUint8>>{});
     case CodecKind::kE4m3: return visit(type_identity<ByteCodec<CodecKind::kE4m3>>{});
     case CodecKind::kE5m2: return visit(type_identity<ByteCodec<CodecKind::kE5m2>>{});
+    case CodecKind::kTinyE4m3: return visit(type_identity<QuickFp8<CodecKind::kE4m3>>{});
+    case CodecKind::kTinyE5m2: return visit(type_identity<QuickFp8<CodecKind::kE5m2>>{});
     case CodecKind::kTable1: return visit(type_identity<TableCodec<1>>{});
     case CodecKind::kTable2: return visit(type_identity<TableCodec<2>>{});
     case CodecKind::kTable3: return visit(type_identity<TableCodec<3>>{});
@@ -83,20 +115,21 @@ void with_codec(CodecKind kind, const Visitor& visit) {
 
 enum class Into : uint8_t { kSlots, kColumns };
 
-// Permutes whole half blocks between the order of W's columns and that of the codec's slots.
+// Permutes whole blocks between the order of W's columns and that of the codec's slots.
 template <class Codec, Into kInto>
 void reorder(float* values, int64_t count) {
-  if constexpr (Codec::kOrder != kNaturalOrder) {
-    for (float* half = values; half < values + count; half += kHalfBlock) {
-      std::array<float, kHalfBlock> old;
+  if constexpr (!std::is_sorted(Codec::kOrder.begin(), Codec::kOrder.end())) {
+    constexpr int kSlots = Codec::kOrder.size();
+    for (float* part = values; part < values + count; part += kSlots) {
+      std::array<float, kSlots> old;
       BITROOF_UNROLL
-      for (int i = 0; i < kHalfBlock; ++i) old[i] = half[i];
+      for (int i = 0; i < kSlots; ++i) old[i] = part[i];
       BITROOF_UNROLL
-      for (int i = 0; i < kHalfBlock; ++i) {
+      for (int i = 0; i < kSlots; ++i) {
         if constexpr (kInto == Into::kSlots) {
-          half[i] = old[Codec::kOrder[i]];
+          part[i] = old[Codec::kOrder[i]];
         } else {
-          half[Codec::kOrder[i]] = old[i];
+          part[Codec::kOrder[i]] = old[i];
         }
       }
     }

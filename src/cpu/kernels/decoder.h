@@ -86,6 +86,9 @@ class Decoder {
     }
   }
 
+  // Whether values() has met a code that the table's codec cannot decode.
+  bool has_failed() const { return failed_; }
+
  private:
   // The blocks of a row that share their scales are a run.
   struct Runs {
@@ -161,11 +164,13 @@ class Decoder {
         } while (--run_blocks > 0 && words < end);
       }
     }
+    failed_ |= BITROOF_ISA::has_failed(codec);
   }
 
   const Weight& w_;
   const CodeTable& table_;
   int64_t ahead_;
+  bool failed_ = false;
   HeldAffines affines_;
   std::array<uint8_t, kMostCount + 16> copied_;
 };

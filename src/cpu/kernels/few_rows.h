@@ -22,6 +22,7 @@ struct Call {
   const CodeTable& table;
   const Layout& layout;
   float* scratch;
+  mutable std::atomic<bool> failed = false;
 };
 
 // sums[n][m] += factors[n · pitch] · term(n, m)
@@ -36,52 +37,13 @@ BITROOF_INLINE void add_scaled(Sums<Floats, kN, kM>& sums, const float* factors,
   }
 }
 
-// A StripReader whose units are what the codec has staged, several at a time.
-template <int kN, class Codec>
-class StagingReader {
- public:
-  static constexpr int64_t kUnits = 8;
-  using Source = StripReader<kN, kBlock, 0>;
-  struct Tails {
-    typename Source::Tails source;
-    alignas(64) std::array<std::array<std::array<uint16_t, kBlock>, kN>, kUnits> staged;
-  };
-
-  BITROOF_INLINE StagingReader(const Weight& w, const Batch& batch, Strip strip, int64_t unit_bytes,
-                               Tails& tails)
-      : source_(w, batch, strip, unit_bytes, tails.source),
-        tails_(tails),
-        left_(ceil_div(w.k, kBlock)) {}
-
-  BITROOF_INLINE void begin_unit() {
-    if (unit_ < kUnits) return;
-    for (int64_t unit = 0; unit < kUnits && left_ > 0; ++unit, --left_) {
-      source_.begin_unit();
-      BITROOF_UNROLL
-      for (int n = 0; n < kN; ++n) Codec::stage(source_.unit(n), tails_.staged[unit][n].data());
-      source_.end_unit();
-    }
-    unit_ = 0;
-  }
-
-  BITROOF_INLINE const uint16_t* unit(int n) const { return tails_.staged[unit_][n].data(); }
-  BITROOF_INLINE void end_unit() { ++unit_; }
-
- private:
-  Source source_;
-  Tails& tails_;
-  int64_t left_;
-  int64_t unit_ = kUnits;
-};
-
 // A strip of kN rows of W, by kM rows of x.
 template <class Codec, int kM, int kN>
-BITROOF_INLINE void multiply_strip(const Call& call, const Batch& batch, const Codec& codec,
+BITROOF_INLINE void multiply_strip(const Call& call, const Batch& batch, const Codec codec,
                                    Strip strip) {
   // Enough independent sums to hide the latency of a multiply-add.
   constexpr int kChains = kM == 1 && kBlockVectors > 2 ? 2 : 1;
-  using Reader = std::conditional_t<std::is_same_v<Codec, StagedE4m3>, StagingReader<kN, Codec>,
-                                    StripReader<kN, kBlock, Codec::kOverreach>>;
+  using Reader = StripReader<kN, kBlock, Codec::kOverreach>;
   const Weight& w = call.w;
   typename Reader::Tails tails;
   Reader reader(w, batch, strip, codec.block_bytes(), tails);
@@ -126,6 +88,7 @@ BITROOF_INLINE void multiply_strip(const Call& call, const Batch& batch, const C
     shifts += group_step;
     x_sums += int64_t{kM} * kLanes;
   } while (x != x_end);
+  if (has_failed(codec)) call.failed = true;
 
   for_each_sum<kN, kM>([&](int n, int m) {
     batch.out[m * Layout::kMostBatchRows + first + n * batch.depth] =
@@ -154,32 +117,37 @@ inline constexpr Variant kVariant{{multiply_batch<Codec, 1>, multiply_batch<Code
                                   reorder<Codec, Into::kSlots>,
                                   Codec::kGains};
 
-// Writes rows [first, first + rows) of x as a Batch wants them, and their sums if they are needed.
-inline void stage_x(const Problem& problem, const Layout& layout, const Variant& variant,
-                    int64_t first, int64_t rows, float* x, float* x_sums) {
+// Writes the tile of x from row `first` on as a Batch wants it, and its sums if they are needed.
+// Returns false if x is too large.
+inline bool stage_x(const Call& call, const Variant& variant, const Matrix& source, int64_t first) {
   constexpr int64_t kPiece = 512;
+  const Layout& layout = call.layout;
+  const int64_t rows = std::min(Layout::kTileM, source.rows - first);
+  float* x = call.inputs(first);
+  float* x_sums = call.x_sums(first);
   Buffer<kPiece> piece;
-  Gains inverse;
-  for (int lane = 0; lane < kLanes; ++lane) inverse[lane] = 1 / variant.gains[lane];
+  const Floats inverse = splat(1 / call.table.input_gain()) / load_f32(variant.gains.data());
   for (int64_t m = 0; m < rows; ++m) {
-    for (int64_t k = 0; k < problem.w.k; k += kPiece) {
-      const int64_t count = std::min(kPiece, problem.w.k - k);
-      load_blocks(problem.x, first + m, k, count, piece.data());
+    for (int64_t k = 0; k < source.cols; k += kPiece) {
+      const int64_t count = std::min(kPiece, source.cols - k);
+      load_blocks(source, first + m, k, count, piece.data());
+      if (!general::amplify(call.table, piece.data(), count)) return false;
       variant.into_slots(piece.data(), count);
       for (int64_t i = 0; i < count; i += kBlock) {
         std::memcpy(x + (k + i) * rows + m * kBlock, &piece[i], kBlock * sizeof(float));
       }
     }
-    for (int64_t run = 0, block = 0; has_shift(problem.w) && run < layout.runs; ++run) {
+    for (int64_t run = 0, block = 0; x_sums != nullptr && run < layout.runs; ++run) {
       Floats sum{};
       for (; block < std::min((run + 1) * layout.run_units, layout.units); ++block) {
         for (int64_t v = 0; v < kBlockVectors; ++v) {
-          sum = sum + load_f32(x + (block * rows + m) * kBlock + v * kLanes);
+          sum = mul_add(load_f32(x + (block * rows + m) * kBlock + v * kLanes), inverse, sum);
         }
       }
-      store_f32(x_sums + (run * rows + m) * kLanes, sum * load_f32(inverse.data()));
+      store_f32(x_sums + (run * rows + m) * kLanes, sum);
     }
   }
+  return true;
 }
 
 // Unsigned codes and their shift cancel each other's leading digits. A 16-bit output cannot show
@@ -191,16 +159,16 @@ inline float center_of_codes(const Problem& problem) {
   return centered ? static_cast<float>(1 << (w.bits - 1)) : 0.0F;
 }
 
-template <class Masked = MaskedNibbles, class Staged = StagedE4m3>
+template <class Masked = MaskedNibbles>
 const Variant& choose_variant(const Weight& w, CodecKind kind, float center) {
   if constexpr (!std::is_void_v<Masked>) {
     if (w.code_type == BITROOF_CODE_UNSIGNED && w.bits == 4 && center == 0) return kVariant<Masked>;
   }
   const Variant* variant = nullptr;
   with_codec(kind, [&]<class Codec>(std::type_identity<Codec>) {
-    constexpr bool kStaged =
-        !std::is_void_v<Staged> && std::is_same_v<Codec, ByteCodec<CodecKind::kE4m3>>;
-    variant = &kVariant<std::conditional_t<kStaged, Staged, Codec>>;
+    constexpr bool kReplaced = kHasTinyFp8 && (std::is_same_v<Codec, ByteCodec<CodecKind::kE4m3>> ||
+                                               std::is_same_v<Codec, ByteCodec<CodecKind::kE5m2>>);
+    if constexpr (!kReplaced) variant = &kVariant<Codec>;
   });
   return *variant;
 }
@@ -211,20 +179,18 @@ inline Status run(const Problem& problem, const Schedule& schedule, const Device
   const int64_t rows = problem.x.rows;
   const Layout layout = Layout::of_floats(w, rows, kLanes);
   const float center = center_of_codes(problem);
-  const CodeTable table(w, problem.x, center);
+  CodeTable table(w, problem.x, center);
+  use_quick_fp8(table);
   const Variant& variant = choose_variant(w, table.kind, center);
 
   const Call call{w, table, layout, static_cast<float*>(context.scratch)};
   for (int64_t m = 0; m < rows; m += Layout::kTileM) {
-    stage_x(problem, layout, variant, m, std::min(Layout::kTileM, rows - m), call.inputs(m),
-            call.x_sums(m));
-  }
-  if (general::has_huge_values(call.scratch, layout.x_floats)) {
-    return general::run(problem, schedule, device, context);
+    if (!stage_x(call, variant, problem.x, m))
+      return general::run(problem, schedule, device, context);
   }
   stream_batches(problem, layout, table.step, center, schedule, context,
                  [&](const Batch& batch) { variant.multiply[batch.x_rows - 1](call, batch); });
-  return BITROOF_OK;
+  return call.failed ? general::run(problem, schedule, device, context) : BITROOF_OK;
 }
 
 }  // namespace bitroof::cpu::BITROOF_ISA::few_rows

@@ -89,12 +89,18 @@ inline void run_tile(const Problem& problem, const CodeTable& table, int64_t fir
   }
 }
 
-// The other kernels may scale a sum only after adding it up, which values this large could
-// overflow. They leave such a call to this kernel, which scales each weight first.
-inline bool has_huge_values(const float* x, int64_t count) {
+// Multiplies x by table.input_gain(), for a kernel that scales a sum only after adding it up.
+// Returns false if either could overflow. Such a call is left to this kernel, which scales each
+// weight first.
+inline bool amplify(const CodeTable& table, float* x, int64_t count) {
+  const float gain = table.input_gain();
+  const float most = std::min(0x1p64F, FLT_MAX / std::abs(gain));
   int found = 0;  // an int, so that the loop is vectorized
-  for (int64_t i = 0; i < count; ++i) found |= static_cast<int>(std::abs(x[i]) > 0x1p64F);
-  return found != 0;
+  for (int64_t i = 0; i < count; ++i) {
+    found |= static_cast<int>(std::abs(x[i]) > most);
+    x[i] *= gain;
+  }
+  return found == 0;
 }
 
 inline Status run(const Problem& problem, const Schedule& schedule, const Device& /*device*/,

@@ -19,7 +19,9 @@ class Product {
       : w_(problem.w),
         x_(problem.x),
         table_(problem.w, problem.x),
-        panel_words_(Layout::spaced(round_up(w_.k, kBlock) / kPack, kLanes)) {}
+        panel_words_(Layout::spaced(round_up(w_.k, kBlock) / kPack, kLanes)) {
+    if (has_only_row_scales(w_)) use_quick_fp8(table_);
+  }
 
   int64_t panel_words() const { return panel_words_; }
   static constexpr int64_t chunk_words() { return Layout::kChunkWords * kLanes; }
@@ -34,7 +36,8 @@ class Product {
       for (int64_t m = 0; m < rows; ++m) {
         float* row = &piece[m * kPiece];
         load_slots(x_, table_.kind, first + m, k, count, row);
-        if (has_only_row_scales(w_) && general::has_huge_values(row, count)) return false;
+        if (has_only_row_scales(w_) && !general::amplify(table_, row, round_up(count, kBlock)))
+          return false;
         for (int64_t i = 0; kPack > 1 && i < count; i += kBlock) {
           Block block;
           for (int64_t v = 0; v < kBlockVectors; ++v) block[v] = load_f32(row + i + v * kLanes);
@@ -58,6 +61,7 @@ class Product {
       std::fill(words_.begin() + patch.rows * kPitch, words_.end(), 0.0F);
       if (has_only_row_scales(product_.w_)) {
         decoder_.values<Operands>(patch, words_.data(), kPitch);
+        if (decoder_.has_failed()) product_.failed_ = true;
       } else {
         decoder_.weights<Operands>(patch, k_end, words_.data(), kPitch);
       }
@@ -94,17 +98,21 @@ class Product {
                       });
   }
 
+  bool has_failed() const { return failed_; }
+
  private:
   const Weight& w_;
   const Matrix& x_;
   CodeTable table_;
   int64_t panel_words_;
+  mutable std::atomic<bool> failed_ = false;
 };
 
 template <class Operands>
 Status run(const Problem& problem, const Schedule& schedule, const Device& device,
            const Context& context) {
-  if (tiling::run(problem, Product<Operands>(problem), schedule, context)) return BITROOF_OK;
+  const Product<Operands> product(problem);
+  if (tiling::run(problem, product, schedule, context) && !product.has_failed()) return BITROOF_OK;
   return general::run(problem, schedule, device, context);
 }
 

@@ -211,7 +211,8 @@ class SmallTable {
 };
 
 using MaskedNibbles = void;
-using StagedE4m3 = void;
+template <int kFractionBits>
+using TinyFp8 = void;
 
 template <bool kLookUp>
 class WideCodes {

@@ -206,8 +206,9 @@ class SmallTable {
 
 // A codec for unsigned 4-bit codes that beats the table in the few-row kernel, or void.
 using MaskedNibbles = void;
-// The same for E4M3. It decodes what its stage() has written.
-using StagedE4m3 = void;
+// A quicker way to FP8's values divided by CodeTable::input_gain(), or void.
+template <int kFractionBits>
+using TinyFp8 = void;
 
 // Decodes a block of codes of 5 to 8 bits. It may read 16 bytes past the block.
 template <bool kLookUp>
