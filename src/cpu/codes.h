@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 
+#include "cpu/compiler.h"
 #include "format/kernel.h"
 
 namespace bitroof::cpu {
@@ -77,17 +78,41 @@ struct Patch {
   int64_t n, rows, k, count;
 };
 
-// `reach` bytes from the start of one row of the patch: in place if that is allowed and possible,
-// or else in `copy`, padded with zeros.
-inline const uint8_t* readable_codes(const Weight& w, const Patch& patch, int64_t row,
-                                     int64_t reach, uint8_t* copy, bool allow_in_place) {
-  const auto bit = static_cast<uint64_t>((patch.n + row) * w.row_stride_bits + patch.k * w.bits);
-  const auto byte = static_cast<int64_t>(bit / 8);
-  if (allow_in_place && bit % 8 == 0 && byte + reach <= w.code_bytes) [[likely]] {
-    return static_cast<const uint8_t*>(w.codes) + byte;
+// Gives `reach` bytes from the start of each row of a patch: in place if that is allowed and
+// possible for them all, or else in `copy`, padded with zeros.
+class PatchReader {
+ public:
+  PatchReader(const Weight& w, const Patch& patch, int64_t reach, uint8_t* copy,
+              bool allow_in_place)
+      : w_(w), patch_(patch), reach_(reach), copy_(copy), row_bytes_(w.row_stride_bits / 8) {
+    const int64_t bit = patch.n * w.row_stride_bits + patch.k * w.bits;
+    const bool on_bytes = bit % 8 == 0 && (patch.rows == 1 || w.row_stride_bits % 8 == 0);
+    if (allow_in_place && on_bytes &&
+        bit / 8 + (patch.rows - 1) * row_bytes_ + reach <= w.code_bytes) {
+      first_ = static_cast<const uint8_t*>(w.codes) + bit / 8;
+    }
   }
-  copy_codes(w, patch.n + row, patch.k, patch.count, copy, reach);
-  return copy;
+
+  const uint8_t* row(int64_t i) const {
+    if (first_ != nullptr) [[likely]]
+      return first_ + i * row_bytes_;
+    copy_codes(w_, patch_.n + i, patch_.k, patch_.count, copy_, reach_);
+    return copy_;
+  }
+
+ private:
+  const Weight& w_;
+  Patch patch_;
+  int64_t reach_;
+  uint8_t* copy_;
+  int64_t row_bytes_;
+  const uint8_t* first_ = nullptr;
+};
+
+// The row need not exist.
+inline void prefetch_codes(const Weight& w, int64_t n, int64_t k, int64_t count) {
+  const int64_t first = (n * w.row_stride_bits + k * w.bits) / 8;
+  for (int64_t i = 0; i < count * w.bits / 8 + 63; i += 64) prefetch(w.codes, first + i);
 }
 
 // Whether each half block has one scale, and a block of two scales is two whole groups.

@@ -59,15 +59,15 @@ struct FewRowsLayout {
 };
 
 // In 32-bit words: a slab of x as panels, then each worker's sums for one tile of y.
-// A panel is `lanes` rows of x, transposed: one vector for each word of a row.
+// A panel is `lanes` rows of x, transposed: one vector for each word of a row. Two panels
+// share their space, and their vectors alternate.
 struct ManyRowsLayout {
   static constexpr int64_t kChunkWords = 256;  // of each row of W, decoded at a time
   static constexpr int64_t kMostTileM = 256;
   static constexpr int64_t kMostTileN = 192;
 
-  // The words from one panel of so many vectors to the next. An odd number of chunks puts the same
-  // chunk of each in different sets of L2. The extra 2 KiB does so in L1, and is worth 15% on
-  // Zen 3.
+  // The words that a panel of so many vectors takes. An odd number of chunks and a little more puts
+  // the same chunk of each pair in different sets of L2.
   static int64_t spaced(int64_t vectors, int lanes) {
     return (ceil_div(vectors, kChunkWords) | 1) * kChunkWords * lanes + 512;
   }

@@ -20,16 +20,15 @@ struct F32Operands {
   }
 };
 
-// How far ahead to fetch for a walk that has no better way.
-inline constexpr int64_t kNextRowsAhead = 24;
+// How many rows ahead to fetch for a walk that has no better way.
+inline constexpr int64_t kRowsAhead = 24;
 
 class Decoder {
  public:
   static constexpr int64_t kMostCount = 512;
 
-  // Codes are fetched `ahead` bytes after those that are decoded.
-  Decoder(const Weight& w, const CodeTable& table, int64_t ahead)
-      : w_(w), table_(table), ahead_(ahead), affines_(w, table.step) {}
+  Decoder(const Weight& w, const CodeTable& table)
+      : w_(w), table_(table), affines_(w, table.step) {}
 
   // Each method writes whole blocks to each row of `out`, with finite padding. Rows are `pitch`
   // words apart.
@@ -122,19 +121,17 @@ class Decoder {
     const Codec codec(table_);
     const int64_t blocks = ceil_div(patch.count, kBlock);
     const int64_t block_bytes = codec.block_bytes();
-    const int64_t ahead = ahead_;
+    const PatchReader reader(w_, patch, blocks * block_bytes + Codec::kOverreach, copied_.data(),
+                             patch.count % kBlock == 0);
     constexpr bool kHasGain = Codec::kGains != CodecDefaults::kGains;
     const Floats gain = load_f32(Codec::kGains.data());
 
     for (int64_t row = 0; row < patch.rows; ++row, out += pitch) {
-      const uint8_t* codes =
-          readable_codes(w_, patch, row, blocks * block_bytes + Codec::kOverreach, copied_.data(),
-                         patch.count % kBlock == 0);
+      const uint8_t* codes = reader.row(row);
       float* words = out;
       const float* end = out + blocks * kBlockWords;
       if (runs.scales == nullptr) {
         for (; words < end; words += kBlockWords, codes += block_bytes) {
-          prefetch(codes, ahead);
           Operands::store(words, codec.decode(codes));
         }
         continue;
@@ -151,7 +148,6 @@ class Decoder {
         }
         group += 1 + runs.split;
         do {
-          prefetch(codes, ahead);
           Block block = codec.decode(codes);
           BITROOF_UNROLL
           for (int v = 0; v < kBlockVectors; ++v) {
@@ -169,7 +165,6 @@ class Decoder {
 
   const Weight& w_;
   const CodeTable& table_;
-  int64_t ahead_;
   bool failed_ = false;
   HeldAffines affines_;
   std::array<uint8_t, kMostCount + 16> copied_;
@@ -180,11 +175,12 @@ inline void dequantize(const Weight& w, const Matrix& out, int workers, const Co
   const CodeTable table(w);
   const int64_t task_rows = ceil_div(kTaskWeights, w.k);
   run_tasks(context, workers, ceil_div(w.n, task_rows), [&](int64_t task, int64_t /*worker*/) {
-    Decoder decoder(w, table, kNextRowsAhead * w.row_stride_bits / 8);
+    Decoder decoder(w, table);
     Buffer<Decoder::kMostCount> weights;
     for (int64_t n = task * task_rows; n < std::min(w.n, (task + 1) * task_rows); ++n) {
       for (int64_t k = 0; k < w.k; k += Decoder::kMostCount) {
         const int64_t count = std::min(Decoder::kMostCount, w.k - k);
+        prefetch_codes(w, n + kRowsAhead, k, count);
         decoder.exact_weights({n, 1, k, count}, weights.data(), 0);
         store_floats(out, n, k, count, weights.data());
       }

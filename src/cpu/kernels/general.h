@@ -50,7 +50,7 @@ inline void run_tile(const Problem& problem, const CodeTable& table, int64_t fir
   const Weight& w = problem.w;
   const int64_t rows = std::min(kGeneralTileM, problem.x.rows - first_m);
   const int64_t cols = std::min(kGeneralTileN, w.n - first_n);
-  Decoder decoder(w, table, kNextRowsAhead * w.row_stride_bits / 8);
+  Decoder decoder(w, table);
   Buffer<kGeneralTileM * kPitch> x;
   Buffer<kStripRows * kPitch> weights;
   std::array<double, kGeneralTileM * kGeneralTileN> sums;
@@ -73,6 +73,8 @@ inline void run_tile(const Problem& problem, const CodeTable& table, int64_t fir
       } else {
         decoder.weights<F32Operands>(patch, k + count, weights.data(), kPitch);
       }
+      for (int row = 0; row < kStripRows; ++row)
+        prefetch_codes(w, patch.n + row + kRowsAhead, k, count);
       for (int64_t m = 0; m < rows; m += 3) {
         constexpr std::array kByRows{add_dots<1>, add_dots<2>, add_dots<3>};
         kByRows[std::min<int64_t>(rows - m, 3) - 1](&x[m * kPitch], weights.data(), padded,

@@ -26,7 +26,7 @@ class Product {
   int64_t panel_words() const { return panel_words_; }
   static constexpr int64_t chunk_words() { return Layout::kChunkWords * kLanes; }
 
-  bool pack(int64_t first, float* panel) const {
+  bool pack(int64_t first, float* panel, int64_t pitch) const {
     constexpr int64_t kPiece = 256;
     Buffer<kLanes * kPiece> piece;
     const int64_t rows = std::min<int64_t>(kLanes, x_.rows - first);
@@ -45,7 +45,7 @@ class Product {
         }
       }
       for (int64_t word = 0; word < round_up(count, kBlock) / kPack; word += kLanes) {
-        transpose_square(&piece[word], kPiece, panel + (k / kPack + word) * kLanes, kLanes);
+        transpose_square(&piece[word], kPiece, panel + (k / kPack + word) * pitch, pitch);
       }
     }
     return true;
@@ -53,12 +53,12 @@ class Product {
 
   class Strip {
    public:
-    Strip(const Product& product, int64_t ahead)
-        : product_(product), decoder_(product.w_, product.table_, ahead) {}
+    explicit Strip(const Product& product)
+        : product_(product), decoder_(product.w_, product.table_) {}
 
     void decode(const Patch& patch, int64_t k_end) {
       patch_ = patch;
-      std::fill(words_.begin() + patch.rows * kPitch, words_.end(), 0.0F);
+      if (patch.rows < kStripRows) std::fill(&words_[patch.rows * kPitch], words_.end(), 0.0F);
       if (has_only_row_scales(product_.w_)) {
         decoder_.values<Operands>(patch, words_.data(), kPitch);
         if (decoder_.has_failed()) product_.failed_ = true;
@@ -72,8 +72,8 @@ class Product {
       Lookahead ahead = lookahead;
       Registers<Floats, kPanels> tile{};
       multiply_words<kPack>(
-          tile, &words_[part.row * kPitch], part.x + patch_.k / kPack * kLanes,
-          product_.panel_words(), round_up(patch_.count, kBlock) / kPack, ahead,
+          tile, &words_[part.row * kPitch], part.x + patch_.k / kPack * kPanels * kLanes,
+          round_up(patch_.count, kBlock) / kPack, ahead,
           [](Floats w, Floats x, Floats sum) { return Operands::multiply_add(x, w, sum); });
       const auto sums = sums_of<kPanels>(part);
       for_each_sum<kStripRows / kPanels, kPanels>([&](int n, int p) {

@@ -2,7 +2,7 @@
 //
 // x is transposed once, into panels whose lanes are its rows. W then needs no transposing: a strip
 // of its rows is decoded into L1, and each word of it is broadcast against every panel of a tile of
-// x, which stays in L2.
+// x, which stays in L2. Panels are multiplied in pairs, so the vectors of a pair alternate.
 #pragma once
 
 #include "cpu/kernels/affines.h"
@@ -56,9 +56,8 @@ using Registers = std::array<std::array<Lanes, kPanels>, kStripRows / kPanels>;
 // tile[n][p] = multiply_add(weights[n], x[p], tile[n][p]) for each word, a multiple of kWords.
 template <int kPack, class Lanes, size_t kPanels, size_t kRows, class MultiplyAdd>
 BITROOF_INLINE void multiply_words(std::array<std::array<Lanes, kPanels>, kRows>& tile,
-                                   const float* weights, const float* x, int64_t panel_words,
-                                   int64_t words, Lookahead& ahead,
-                                   const MultiplyAdd& multiply_add) {
+                                   const float* weights, const float* x, int64_t words,
+                                   Lookahead& ahead, const MultiplyAdd& multiply_add) {
   constexpr auto kFetches = ceil_div<int64_t>(kRows * kPack * Lookahead::kWords, 64);
   const float* end = weights + words;
   do {
@@ -66,10 +65,10 @@ BITROOF_INLINE void multiply_words(std::array<std::array<Lanes, kPanels>, kRows>
     for (int i = 0; i < kFetches; ++i) prefetch(ahead.next, 64 * i);
     ahead.next = offset_address(ahead.next, ahead.step);
     BITROOF_UNROLL
-    for (int word = 0; word < Lookahead::kWords; ++word, ++weights, x += kLanes) {
+    for (int word = 0; word < Lookahead::kWords; ++word, ++weights, x += kPanels * kLanes) {
       std::array<Floats, kPanels> column;
       BITROOF_UNROLL
-      for (size_t p = 0; p < kPanels; ++p) column[p] = pinned(load_f32(x + p * panel_words));
+      for (size_t p = 0; p < kPanels; ++p) column[p] = pinned(load_f32(x + p * kLanes));
       BITROOF_UNROLL
       for (size_t n = 0; n < kRows; ++n) {
         const Floats weight = splat(weights[n * kPitch]);
@@ -100,14 +99,13 @@ void apply_row_affines(const Weight& w, float step, const Tile& tile, const Appl
     float* sums = tile.sums + p * tile.sums_pitch;
     for (int64_t n = 0; n < tile.cols; ++n, sums += kLanes) {
       store_f32(sums, apply(load_f32(sums), splat(scales[n]), splat(shifts[n]),
-                            tile.panels + p * tile.panel_words));
+                            tile.panels + (p - p % 2) * tile.panel_words + p % 2 * kLanes));
     }
   }
 }
 
-// With all of x in one tile, the next strip's codes are fetched meanwhile. Otherwise they are
-// scattered, and the decoder fetches them; the next tile of x, which comes from L3, is fetched
-// here.
+// With all of x in one tile, the multiplying fetches the next strip's codes. Otherwise those are
+// scattered, and are fetched a row at a time; it then fetches the next tile of x, from L3.
 template <class Product>
 void accumulate(const Weight& w, const Product& product, int64_t tile_k, const Tile& tile) {
   constexpr int64_t kChunk = Layout::kChunkWords * Product::kPack;
@@ -120,7 +118,7 @@ void accumulate(const Weight& w, const Product& product, int64_t tile_k, const T
   const int64_t chunk_bytes = product.chunk_words() * int64_t{sizeof(float)};
   const int64_t x_step = std::min<int64_t>(
       64, ceil_div(chunk_bytes, kSteps * ceil_div<int64_t>(tile.cols, kStripRows)));
-  typename Product::Strip strip(product, one_tile ? 0 : strip_bytes);
+  typename Product::Strip strip(product);
   std::fill_n(tile.sums, panels * tile.sums_pitch, 0.0F);
 
   for (int64_t first_k = 0; first_k < w.k; first_k += tile_k) {
@@ -132,16 +130,22 @@ void accumulate(const Weight& w, const Product& product, int64_t tile_k, const T
         const Patch patch{tile.n + n, std::min<int64_t>(kStripRows, tile.cols - n), k,
                           std::min(kChunk, k_end - k)};
         strip.decode(patch, k_end);
-        const int64_t later_k = (k_end < w.k ? k_end : 0) + k - first_k;
-        const int64_t later_x = later_k / kChunk * chunk_bytes + n / kStripRows * kSteps * x_step;
+        const int64_t later_chunk = ((k_end < w.k ? k_end : 0) + k - first_k) / kChunk;
         // Panels go in pairs, each pair against both halves of the strip.
         for (int64_t p = 0; p < panels; ++p) {
           const int64_t pair = p - p % 2;
           const int64_t row = p % 2 * kHalfStrip;
           const Part part{row, tile.panels + pair * tile.panel_words,
                           tile.sums + pair * tile.sums_pitch + (n + row) * kLanes, tile.sums_pitch};
-          if (!one_tile) ahead.next = offset_address(tile.panels + p * tile.panel_words, later_x);
-          if (pair + 1 == panels) {
+          const int64_t width = std::min<int64_t>(2, panels - pair);
+          if (!one_tile) {
+            ahead.next = offset_address(part.x, (later_chunk * width + p % 2) * chunk_bytes +
+                                                    n / kStripRows * kSteps * x_step);
+            for (int64_t i = p; i < kStripRows; i += panels) {
+              prefetch_codes(w, patch.n + kStripRows + i, k, kChunk);
+            }
+          }
+          if (width == 1) {
             strip.template multiply<1>(part, ahead);
           } else if (row < patch.rows) {
             strip.template multiply<2>(part, ahead);
@@ -168,7 +172,8 @@ inline BITROOF_NOINLINE void store_tile(const Problem& problem, const Tile& tile
 
 // A Product has
 //   kPack, the values in a word, and the panel_words() and chunk_words() of a panel;
-//   pack(first, panel), which makes a panel of x's rows from `first` on, or refuses them;
+//   pack(first, panel, pitch), which makes a panel of x's rows from `first` on, with its vectors
+//     `pitch` words apart, or refuses them;
 //   a Strip, with decode(patch, k_end) and then multiply<kPanels>(part, lookahead);
 //   finish(tile), which turns the sums into floats that lack only x's scale and the bias.
 // Returns false if pack did.
@@ -186,10 +191,15 @@ BITROOF_NOINLINE bool run(const Problem& problem, const Product& product, const 
   for (int64_t first = 0; first < problem.x.rows; first += slab_rows) {
     const int64_t rows = std::min(slab_rows, problem.x.rows - first);
     std::atomic<bool> refused = false;
-    run_tasks(context, schedule.split, ceil_div<int64_t>(rows, kLanes),
-              [&](int64_t panel, int64_t /*worker*/) {
-                if (!product.pack(first + panel * kLanes, panels + panel * panel_words)) {
-                  refused = true;
+    const int64_t count = ceil_div<int64_t>(rows, kLanes);
+    run_tasks(context, schedule.split, ceil_div<int64_t>(count, 2),
+              [&](int64_t task, int64_t /*worker*/) {
+                const int64_t pair = 2 * task;
+                const int64_t width = std::min<int64_t>(2, count - pair);
+                for (int64_t p = 0; p < width; ++p) {
+                  float* panel = panels + pair * panel_words + p * kLanes;
+                  if (!product.pack(first + (pair + p) * kLanes, panel, width * kLanes))
+                    refused = true;
                 }
               });
     if (refused) return false;

@@ -12,18 +12,16 @@ namespace bitroof::cpu::BITROOF_ISA::int8::many_rows {
 using namespace tiling;
 
 template <class Codec, class Dot>
-void decode_patch(const Weight& w, const LevelTable& table, const Patch patch, int64_t ahead,
-                  float* out) {
+void decode_patch(const Weight& w, const LevelTable& table, const Patch patch, float* out) {
   const Codec codec(table);
   const int64_t units = ceil_div(patch.count, Codec::kCodes);
   const int64_t unit_bytes = codec.unit_bytes();
   std::array<uint8_t, 4 * Layout::kChunkWords + kVectorBytes> copy;
+  const PatchReader reader(w, patch, units * unit_bytes + Codec::kOverreach, copy.data(), true);
   for (int64_t row = 0; row < patch.rows; ++row) {
-    const uint8_t* codes =
-        readable_codes(w, patch, row, units * unit_bytes + Codec::kOverreach, copy.data(), true);
+    const uint8_t* codes = reader.row(row);
     float* words = out + row * kPitch;
     for (int64_t unit = 0; unit < units; ++unit, codes += unit_bytes) {
-      prefetch(codes, ahead);
       const auto levels = codec.decode(codes);
       BITROOF_UNROLL
       for (const Ints vector : levels) {
@@ -38,7 +36,7 @@ void decode_patch(const Weight& w, const LevelTable& table, const Patch patch, i
 // What the kernel needs of one codec.
 struct Variant {
   void (*stage)(const Matrix&, int64_t m, int64_t k, int64_t count, float* out, int64_t pitch);
-  void (*decode)(const Weight&, const LevelTable&, Patch, int64_t ahead, float* out);
+  void (*decode)(const Weight&, const LevelTable&, Patch, float* out);
 };
 
 template <class Dot>
@@ -55,17 +53,17 @@ class Product {
 
   int64_t panel_words() const { return layout_.panel_words; }
   int64_t chunk_words() const {
-    return Layout::kChunkWords / layout_.run_words * (kHeader + layout_.run_words * kLanes);
+    return Layout::kChunkWords / layout_.run_words * (kHeader + layout_.run_words) * kLanes;
   }
 
-  bool pack(int64_t first, float* panel) const {
+  bool pack(int64_t first, float* panel, int64_t pitch) const {
     constexpr int64_t kWords = Layout::kChunkWords;
     Buffer<kLanes * kWords> piece;
     Buffer<kLanes * kWords> transposed;
     const int64_t rows = std::min<int64_t>(kLanes, x_.rows - first);
     std::fill(piece.begin() + rows * kWords, piece.end(), 0.0F);
     Floats total{};
-    float* run = panel + kLanes;
+    float* run = panel + pitch;
     for (int64_t k = 0; k < w_.k; k += kWords * kPack) {
       const int64_t count = std::min(kWords * kPack, w_.k - k);
       for (int64_t m = 0; m < rows; ++m) {
@@ -81,8 +79,10 @@ class Product {
         const Floats sum = to_floats(add_multiple<Dot>(splat_int(0), 1, inputs, size));
         total = total + sum;
         store_words(run, splat_int(0) - add_multiple<Dot>(splat_int(0), table_.bias, inputs, size));
-        store_f32(run + kLanes, sum);
-        run = std::copy_n(inputs, size * kLanes, run + kHeader);
+        store_f32(run + pitch, sum);
+        run += kHeader * pitch;
+        for (int64_t i = 0; i < size; ++i, run += pitch)
+          store_f32(run, load_f32(inputs + i * kLanes));
       }
     }
     store_f32(panel, total);
@@ -91,13 +91,13 @@ class Product {
 
   class Strip {
    public:
-    Strip(const Product& product, int64_t ahead)
-        : product_(product), ahead_(ahead), affines_(product.w_, product.table_.step) {}
+    explicit Strip(const Product& product)
+        : product_(product), affines_(product.w_, product.table_.step) {}
 
     void decode(const Patch& patch, int64_t k_end) {
       patch_ = patch;
       std::fill(words_.begin() + patch.rows * kPitch, words_.end(), 0.0F);
-      product_.variant_.decode(product_.w_, product_.table_, patch, ahead_, words_.data());
+      product_.variant_.decode(product_.w_, product_.table_, patch, words_.data());
       if (is_grouped(product_.w_)) affines_.hold(patch, k_end, kStripRows);
     }
 
@@ -111,9 +111,10 @@ class Product {
     template <int kPanels, bool kGrouped>
     BITROOF_NOINLINE void multiply_runs(const Part& part, Lookahead& lookahead) const {
       constexpr int kRows = kStripRows / kPanels;
+      constexpr int64_t kStep = int64_t{kPanels} * kLanes;
       const BytePanels layout = product_.layout_;
       const int64_t first_run = patch_.k / kPack / layout.run_words;
-      const float* x = part.x + kLanes + first_run * (kHeader + layout.run_words * kLanes);
+      const float* x = part.x + (1 + first_run * (kHeader + layout.run_words)) * kStep;
       const float* weights = &words_[part.row * kPitch];
       const float* end = weights + layout.used_words(patch_.count);
       const int64_t pitch = affines_.row_step();
@@ -124,17 +125,17 @@ class Product {
       Lookahead ahead = lookahead;
       do {
         const int64_t words = std::min(layout.run_words, end - weights);
-        const auto header = [&](int p) { return x + p * layout.panel_words; };
+        const auto header = [&](int64_t p) { return x + p * kLanes; };
         Registers<Ints, kPanels> tile;
         for_each_sum<kRows, kPanels>(
             [&](int n, int p) { tile[n][p] = Dot::begin(load_words(header(p))); });
-        multiply_words<kPack>(tile, weights, x + kHeader, layout.panel_words, words, ahead,
+        multiply_words<kPack>(tile, weights, x + kHeader * kStep, words, ahead,
                               [](Floats w, Floats inputs, Ints partial) {
                                 return Dot::multiply_add(as_ints(w), as_ints(inputs), partial);
                               });
         std::array<Floats, kPanels> x_sums;
         BITROOF_UNROLL
-        for (int p = 0; p < kPanels; ++p) x_sums[p] = load_f32(header(p) + kLanes);
+        for (int p = 0; p < kPanels; ++p) x_sums[p] = load_f32(header(p) + kStep);
         const float* factors = scales;
         BITROOF_UNROLL
         for (int n = 0; n < kRows; ++n, factors += pitch) {
@@ -157,13 +158,12 @@ class Product {
           ++scales;
         }
         weights += words;
-        x += kHeader + words * kLanes;
+        x += (kHeader + words) * kStep;
       } while (weights != end);
       lookahead.next = ahead.next;
     }
 
     const Product& product_;
-    int64_t ahead_;
     HeldAffines affines_;
     Patch patch_{};
     Buffer<kStripRows * kPitch> words_;
@@ -178,7 +178,7 @@ class Product {
   }
 
  private:
-  static constexpr int64_t kHeader = BytePanels::kHeaderVectors * kLanes;
+  static constexpr int64_t kHeader = BytePanels::kHeaderVectors;
 
   const Weight& w_;
   const Matrix& x_;
