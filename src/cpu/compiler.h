@@ -116,6 +116,8 @@ BITROOF_INLINE void prefetch(const void* base, int64_t offset) {
   [[maybe_unused]] const auto* address = static_cast<const char*>(offset_address(base, offset));
 #if defined(__GNUC__) || defined(__clang__)
   __builtin_prefetch(address, 0, kInto == Cache::kL1 ? 3 : 2);
+  // Otherwise GCC finds that a function which only prefetches has no effect, and drops its calls.
+  __asm__ volatile("");
 #elif defined(BITROOF_X86)
   _mm_prefetch(address, kInto == Cache::kL1 ? _MM_HINT_T0 : _MM_HINT_T1);
 #endif
