@@ -20,7 +20,8 @@ BITROOF_INLINE int32_t sum_lanes(Ints a) {
   return std::bit_cast<int32_t>(first_lane(across_lanes(as_floats(a), add)));
 }
 
-template <LevelCodec kKind>
+// With kIntegers, a small code needs no lookup.
+template <LevelCodec kKind, bool kIntegers = false>
 class Codec {
  public:
   static constexpr int kVectors = unit_vectors(kKind);
@@ -31,7 +32,7 @@ class Codec {
   explicit Codec(const LevelTable& table)
       : bits_(table.bits),
         mask_(splat_byte((1 << table.bits) - 1)),
-        flip_(splat_byte(table.bytes[0])),
+        flip_(splat_byte(table.bytes[0] * kEachCode)),
         spreader_(table.bits),
         table_(table) {}
 
@@ -41,16 +42,19 @@ class Codec {
     Ints bytes = kIsSpread ? spreader_.spread(codes) : load_bytes(codes);
     if constexpr (kKind == LevelCodec::kBytes) return {bytes ^ flip_};
     if constexpr (kKind == LevelCodec::kWideInteger) return {(bytes & mask_) ^ flip_};
+    if constexpr (kIntegers) bytes = bytes ^ flip_;
     std::array<Ints, kVectors> levels;
     BITROOF_UNROLL
     for (Ints& vector : levels) {
-      vector = table_.look_up(bytes);
+      vector = kIntegers ? bytes & mask_ : table_.look_up(bytes);
       bytes = shift_right<8 / kVectors>(bytes);
     }
     return levels;
   }
 
  private:
+  static constexpr int kEachCode = 0xFF / ((1 << 8 / kVectors) - 1);  // of a byte
+
   int64_t bits_;
   Ints mask_, flip_;
   ByteSpreader spreader_;
@@ -61,7 +65,9 @@ class Codec {
 template <class Visitor>
 auto with_operands(const Weight& w, LevelCodec kind, const Visitor& visit) {
   const auto small = [&]<LevelCodec kKind>() {
-    return has_narrow_levels(w) ? visit.template operator()<Codec<kKind>, NarrowDot>()
+    // Only where the dot products differ is that worth a second copy of the kernel.
+    constexpr bool kIntegers = !std::is_same_v<NarrowDot, WideDot>;
+    return has_narrow_levels(w) ? visit.template operator()<Codec<kKind, kIntegers>, NarrowDot>()
                                 : visit.template operator()<Codec<kKind>, WideDot>();
   };
   using enum LevelCodec;
