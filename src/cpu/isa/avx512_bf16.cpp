@@ -4,6 +4,7 @@
 #define BITROOF_ISA avx512_bf16
 BITROOF_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
 #include "cpu/simd/avx512_bf16.h"
+#include "cpu/simd/tiny_fp8.h"
 
 #include "cpu/kernels/many_rows.h"
 BITROOF_END_TARGET

@@ -15,6 +15,7 @@ constexpr Gains uniform_gains(float gain) {
 }
 
 struct CodecDefaults {
+  static constexpr int64_t kBlocks = 1;  // decoded at a time
   static constexpr Order kOrder = kNaturalOrder;
   static constexpr Gains kGains = uniform_gains(1);
   static constexpr int64_t kOverreach = 0;  // bytes read past the block
@@ -44,25 +45,37 @@ struct ByteCodec : CodecDefaults {
 
 inline constexpr bool kHasTinyFp8 = !std::is_void_v<TinyFp8<3>>;
 
-template <class Tiny>
-struct TinyCodec : CodecDefaults, Tiny {
-  using Tiny::kOrder;
+// A codec that decodes kBlocks blocks at a time, and permutes them as one.
+template <class Core, int kBits>
+struct LongCodec : CodecDefaults, Core {
+  using Core::kBlocks;
+  using Core::kOrder;
+  using Core::kOverreach;
 
-  explicit TinyCodec(const CodeTable& /*table*/) {}
+  explicit LongCodec(const CodeTable& table) : Core(table) {}
 
-  static constexpr int64_t block_bytes() { return kBlock; }
+  static constexpr int64_t block_bytes() { return kBlock / 8 * kBits; }
 };
+
+// Whether neither a row nor a group ends within the blocks that a codec decodes together.
+template <class Codec>
+bool fits(const Weight& w) {
+  constexpr int64_t kCodes = Codec::kBlocks * kBlock;
+  return Codec::kBlocks == 1 ||
+         (w.k % kCodes == 0 && (!is_grouped(w) || w.scale.group_cols % kCodes == 0));
+}
 
 // The codec for FP8 in a kernel that multiplies x by unscaled values.
 template <CodecKind kKind>
 using QuickFp8 =
-    std::conditional_t<kHasTinyFp8, TinyCodec<TinyFp8<kKind == CodecKind::kE4m3 ? 3 : 2>>,
+    std::conditional_t<kHasTinyFp8, LongCodec<TinyFp8<kKind == CodecKind::kE4m3 ? 3 : 2>, 8>,
                        ByteCodec<kKind>>;
 
-// Chooses that codec. The kernel must then heed input_gain() and has_failed().
-inline void use_quick_fp8(CodeTable& table) {
-  if (kHasTinyFp8 && table.kind == CodecKind::kE4m3) table.kind = CodecKind::kTinyE4m3;
-  if (kHasTinyFp8 && table.kind == CodecKind::kE5m2) table.kind = CodecKind::kTinyE5m2;
+// Chooses that codec if it can. The kernel must then heed input_gain() and has_failed().
+inline void use_quick_fp8(const Weight& w, CodeTable& table) {
+  if (!kHasTinyFp8 || !fits<QuickFp8<CodecKind::kE4m3>>(w)) return;
+  if (table.kind == CodecKind::kE4m3) table.kind = CodecKind::kTinyE4m3;
+  if (table.kind == CodecKind::kE5m2) table.kind = CodecKind::kTinyE5m2;
 }
 
 template <int kWidth, bool kExactInBf16 = false>

@@ -10,7 +10,7 @@ namespace bitroof::cpu::BITROOF_ISA {
 struct F32Operands {
   static constexpr int kPack = 1;
 
-  static BITROOF_INLINE void store(float* out, const Block& block) {
+  static BITROOF_INLINE void store(float* out, const Floats* block) {
     BITROOF_UNROLL
     for (int64_t v = 0; v < kBlockVectors; ++v) store_f32(out + v * kLanes, block[v]);
   }
@@ -111,31 +111,55 @@ class Decoder {
   template <class Operands>
   void decode(const Patch& patch, const Runs& runs, float* out, int64_t pitch) {
     with_codec(table_.kind, [&]<class Codec>(std::type_identity<Codec>) {
-      decode_with<Codec, Operands>(patch, runs, out, pitch);
+      if (runs.scales == nullptr) {
+        decode_values<Codec, Operands>(patch, out, pitch);
+      } else if constexpr (Codec::kOrder.size() == kHalfBlock) {
+        decode_weights<Codec, Operands>(patch, runs, out, pitch);
+      }
     });
   }
 
+  template <class Codec>
+  BITROOF_INLINE PatchReader reader_for(const Codec& codec, const Patch& patch) {
+    const int64_t reach = ceil_div(patch.count, kBlock) * codec.block_bytes() + Codec::kOverreach;
+    return {w_, patch, reach, copied_.data(), patch.count % kBlock == 0};
+  }
+
   template <class Codec, class Operands>
-  BITROOF_NOINLINE void decode_with(Patch patch, Runs runs, float* out, int64_t pitch) {
+  BITROOF_NOINLINE void decode_values(const Patch& patch, float* out, int64_t pitch) {
     constexpr int64_t kBlockWords = kBlock / Operands::kPack;
     const Codec codec(table_);
-    const int64_t blocks = ceil_div(patch.count, kBlock);
-    const int64_t block_bytes = codec.block_bytes();
-    const PatchReader reader(w_, patch, blocks * block_bytes + Codec::kOverreach, copied_.data(),
-                             patch.count % kBlock == 0);
+    const PatchReader reader = reader_for(codec, patch);
+    const int64_t row_words = ceil_div(patch.count, kBlock) * kBlockWords;
+    const int64_t rows = patch.rows;
+    for (int64_t row = 0; row < rows; ++row, out += pitch) {
+      const uint8_t* codes = reader.row(row);
+      float* words = out;
+      do {
+        const auto values = codec.decode(codes);
+        BITROOF_UNROLL
+        for (int64_t b = 0; b < Codec::kBlocks; ++b, words += kBlockWords) {
+          Operands::store(words, &values[b * kBlockVectors]);
+        }
+        codes += Codec::kBlocks * codec.block_bytes();
+      } while (words != out + row_words);
+    }
+    failed_ |= BITROOF_ISA::has_failed(codec);
+  }
+
+  template <class Codec, class Operands>
+  BITROOF_NOINLINE void decode_weights(Patch patch, Runs runs, float* out, int64_t pitch) {
+    constexpr int64_t kBlockWords = kBlock / Operands::kPack;
     constexpr bool kHasGain = Codec::kGains != CodecDefaults::kGains;
+    const Codec codec(table_);
+    const PatchReader reader = reader_for(codec, patch);
+    const int64_t blocks = ceil_div(patch.count, kBlock);
     const Floats gain = load_f32(Codec::kGains.data());
 
     for (int64_t row = 0; row < patch.rows; ++row, out += pitch) {
       const uint8_t* codes = reader.row(row);
       float* words = out;
       const float* end = out + blocks * kBlockWords;
-      if (runs.scales == nullptr) {
-        for (; words < end; words += kBlockWords, codes += block_bytes) {
-          Operands::store(words, codec.decode(codes));
-        }
-        continue;
-      }
       int64_t group = row * runs.row_step;
       for (int64_t run_blocks = runs.first_blocks; words < end; run_blocks = runs.blocks) {
         std::array<Floats, 2> scale;
@@ -154,13 +178,12 @@ class Decoder {
             const int half = 2 * v / kBlockVectors;
             block[v] = mul_add(block[v], scale[half], shift[half]);
           }
-          Operands::store(words, block);
-          codes += block_bytes;
+          Operands::store(words, block.data());
+          codes += codec.block_bytes();
           words += kBlockWords;
         } while (--run_blocks > 0 && words < end);
       }
     }
-    failed_ |= BITROOF_ISA::has_failed(codec);
   }
 
   const Weight& w_;

@@ -42,11 +42,11 @@ template <class Codec, int kM, int kN>
 BITROOF_INLINE void multiply_strip(const Call& call, const Batch& batch, const Codec codec,
                                    Strip strip) {
   // Enough independent sums to hide the latency of a multiply-add.
-  constexpr int kChains = kM == 1 && kBlockVectors > 2 ? 2 : 1;
-  using Reader = StripReader<kN, kBlock, Codec::kOverreach>;
+  constexpr int kChains = kM == 1 && Codec::kBlocks * kBlockVectors > 2 ? 2 : 1;
+  using Reader = StripReader<kN, Codec::kBlocks * kBlock, Codec::kOverreach>;
   const Weight& w = call.w;
   typename Reader::Tails tails;
-  Reader reader(w, batch, strip, codec.block_bytes(), tails);
+  Reader reader(w, batch, strip, Codec::kBlocks * codec.block_bytes(), tails);
   const int64_t groups = w.scale.values.cols;
   const int64_t group_step = groups > 1 ? 1 : 0;
   const int64_t first = first_slot(batch, strip);
@@ -65,18 +65,19 @@ BITROOF_INLINE void multiply_strip(const Call& call, const Batch& batch, const C
       reader.begin_unit();
       BITROOF_UNROLL
       for (int n = 0; n < kN; ++n) {
-        const Block values = codec.decode(reader.unit(n));
+        const auto values = codec.decode(reader.unit(n));
         BITROOF_UNROLL
-        for (int64_t v = 0; v < kBlockVectors; ++v) {
+        for (int64_t v = 0; v < Codec::kBlocks * kBlockVectors; ++v) {
+          const float* inputs = x + v / kBlockVectors * kM * kBlock + v % kBlockVectors * kLanes;
           BITROOF_UNROLL
           for (int64_t m = 0; m < kM; ++m) {
             Floats& sum = sums[v % kChains][n][m];
-            sum = mul_add(values[v], load_f32(x + m * kBlock + v * kLanes), sum);
+            sum = pinned(mul_add(values[v], load_f32(inputs + m * kBlock), sum));
           }
         }
       }
       reader.end_unit();
-      x += kM * kBlock;
+      x += Codec::kBlocks * kM * kBlock;
     } while (x != run_end);
     add_scaled<kN, kM>(totals, scales, pitch, [&](int n, int m) {
       return kChains == 1 ? sums[0][n][m] : sums[0][n][m] + sums[kChains - 1][n][m];
@@ -159,15 +160,19 @@ inline float center_of_codes(const Problem& problem) {
   return centered ? static_cast<float>(1 << (w.bits - 1)) : 0.0F;
 }
 
-template <class Masked = MaskedNibbles>
+template <class Masked = MaskedNibbles, class Line = LineNibbles>
 const Variant& choose_variant(const Weight& w, CodecKind kind, float center) {
   if constexpr (!std::is_void_v<Masked>) {
     if (w.code_type == BITROOF_CODE_UNSIGNED && w.bits == 4 && center == 0) return kVariant<Masked>;
   }
+  if constexpr (!std::is_void_v<Line>) {
+    if (w.bits == 4 && fits<Line>(w)) return kVariant<LongCodec<Line, 4>>;
+  }
   const Variant* variant = nullptr;
   with_codec(kind, [&]<class Codec>(std::type_identity<Codec>) {
-    constexpr bool kReplaced = kHasTinyFp8 && (std::is_same_v<Codec, ByteCodec<CodecKind::kE4m3>> ||
-                                               std::is_same_v<Codec, ByteCodec<CodecKind::kE5m2>>);
+    constexpr bool kIsFp8 = std::is_same_v<Codec, ByteCodec<CodecKind::kE4m3>> ||
+                            std::is_same_v<Codec, ByteCodec<CodecKind::kE5m2>>;
+    constexpr bool kReplaced = kIsFp8 && kHasTinyFp8 && QuickFp8<CodecKind::kE4m3>::kBlocks == 1;
     if constexpr (!kReplaced) variant = &kVariant<Codec>;
   });
   return *variant;
@@ -180,7 +185,7 @@ inline Status run(const Problem& problem, const Schedule& schedule, const Device
   const Layout layout = Layout::of_floats(w, rows, kLanes);
   const float center = center_of_codes(problem);
   CodeTable table(w, problem.x, center);
-  use_quick_fp8(table);
+  use_quick_fp8(w, table);
   const Variant& variant = choose_variant(w, table.kind, center);
 
   const Call call{w, table, layout, static_cast<float*>(context.scratch)};

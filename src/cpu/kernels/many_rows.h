@@ -20,7 +20,7 @@ class Product {
         x_(problem.x),
         table_(problem.w, problem.x),
         panel_words_(Layout::spaced(round_up(w_.k, kBlock) / kPack, kLanes)) {
-    if (has_only_row_scales(w_)) use_quick_fp8(table_);
+    if (has_only_row_scales(w_)) use_quick_fp8(w_, table_);
   }
 
   int64_t panel_words() const { return panel_words_; }
@@ -41,7 +41,7 @@ class Product {
         for (int64_t i = 0; kPack > 1 && i < count; i += kBlock) {
           Block block;
           for (int64_t v = 0; v < kBlockVectors; ++v) block[v] = load_f32(row + i + v * kLanes);
-          Operands::store(row + i / kPack, block);
+          Operands::store(row + i / kPack, block.data());
         }
       }
       for (int64_t word = 0; word < round_up(count, kBlock) / kPack; word += kLanes) {

@@ -265,6 +265,7 @@ class SmallTable<4, kExactInBf16> {
 // Unsigned 4-bit codes in two operations a vector, where a lookup takes two and a half on busier
 // ports: each lane masks its code where it lies, and leaves the shift to its gain.
 struct MaskedNibbles {
+  static constexpr int64_t kBlocks = 1;
   static constexpr Order kOrder{0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15};
   static constexpr std::array<float, kLanes> kGains{1,       1,       0x1p-4F,  0x1p-4F,
                                                     0x1p-8F, 0x1p-8F, 0x1p-12F, 0x1p-12F};
@@ -285,61 +286,21 @@ struct MaskedNibbles {
   }
 };
 
-// FP8 without conversions, which are slow: a lookup turns each magnitude into a normal number with
-// one more bit of exponent, and that and the sign are moved to their places in an f32.
-template <int kFractionBits>
-class TinyFp8 {
- public:
-  static constexpr std::array<uint8_t, kBlock> kOrder{0,  2,  4,  6,  16, 18, 20, 22, 1,  3,  5,
-                                                      7,  17, 19, 21, 23, 8,  10, 12, 14, 24, 26,
-                                                      28, 30, 9,  11, 13, 15, 25, 27, 29, 31};
+using LineNibbles = void;
 
-  BITROOF_INLINE Block decode(const uint8_t* codes) const {
-    static constexpr auto kRises = rises();
-    const __m256i bytes = load_bytes(codes).raw;
-    const __m256i least_normal = _mm256_set1_epi8(kLeastNormal);
-    const __m256i magnitudes = _mm256_and_si256(bytes, _mm256_set1_epi8(0x7F));
-    greatest_ = _mm256_max_epu8(greatest_, magnitudes);
-    const __m256i normals =
-        _mm256_add_epi8(magnitudes, _mm256_shuffle_epi8(repeat_16_bytes(kRises.data()),
-                                                        _mm256_min_epu8(magnitudes, least_normal)));
-    // The shuffle gives zero for a negative code, so each sign comes out inverted.
-    const __m256i signs = _mm256_shuffle_epi8(least_normal, bytes);
-    const __m256i first = _mm256_unpacklo_epi8(normals, signs);
-    const __m256i second = _mm256_unpackhi_epi8(normals, signs);
-    return {even(first), odd(first), even(second), odd(second)};
-  }
-
-  // Whether any code so far was infinite or NaN, and so has been decoded wrongly.
-  bool has_failed() const {
-    constexpr int kGreatestFinite = kFractionBits == 3 ? 0x7E : 0x7B;
-    return _mm256_movemask_epi8(_mm256_cmpgt_epi8(greatest_, _mm256_set1_epi8(kGreatestFinite))) !=
-           0;
-  }
-
- private:
-  static constexpr int kLeastNormal = 1 << kFractionBits;
-
-  // What to add to each subnormal magnitude, and then to all the normal ones.
-  static constexpr std::array<uint8_t, 16> rises() {
-    std::array<uint8_t, 16> rises{};
-    for (int code = 1; code <= kLeastNormal; ++code) {
-      int shift = 0;
-      while (code << shift < kLeastNormal) ++shift;
-      rises[code] = static_cast<uint8_t>(128 + (code << shift) - shift * kLeastNormal - code);
-    }
-    return rises;
-  }
-
-  static BITROOF_INLINE Floats even(__m256i pairs) {
-    return as_floats(_mm256_slli_epi32(pairs, 23 - kFractionBits));
-  }
-  static BITROOF_INLINE Floats odd(__m256i pairs) {
-    return as_floats(_mm256_mullo_epi16(pairs, _mm256_set1_epi32(1 << (23 - kFractionBits))));
-  }
-
-  mutable __m256i greatest_{};
-};
+// What simd/tiny_fp8.h needs. Those that move bytes keep each within its 16.
+BITROOF_INLINE Ints splat_bytes(char value) { return {_mm256_set1_epi8(value)}; }
+BITROOF_INLINE Ints add_bytes(Ints a, Ints b) { return {_mm256_add_epi8(a.raw, b.raw)}; }
+BITROOF_INLINE Ints min_bytes(Ints a, Ints b) { return {_mm256_min_epu8(a.raw, b.raw)}; }
+BITROOF_INLINE Ints max_bytes(Ints a, Ints b) { return {_mm256_max_epu8(a.raw, b.raw)}; }
+BITROOF_INLINE bool has_negative_byte(Ints a) { return _mm256_movemask_epi8(a.raw) != 0; }
+BITROOF_INLINE Ints shuffle_bytes(Ints table, Ints index) {
+  return {_mm256_shuffle_epi8(table.raw, index.raw)};
+}
+BITROOF_INLINE std::array<Ints, 2> interleave_bytes(Ints a, Ints b) {
+  return {{{_mm256_unpacklo_epi8(a.raw, b.raw)}, {_mm256_unpackhi_epi8(a.raw, b.raw)}}};
+}
+BITROOF_INLINE Ints multiply_halves(Ints a, Ints b) { return {_mm256_mullo_epi16(a.raw, b.raw)}; }
 
 template <bool kLookUp>
 class WideCodes {

@@ -210,9 +210,51 @@ class SmallTable {
   Spreader spreader_{kBits};
 };
 
+// A line of 4-bit codes at a time. Each load starts a byte later, so half of them need no shift.
+class LineNibbles {
+ public:
+  static constexpr int64_t kBlocks = 4;
+  static constexpr int64_t kOverreach = 3;
+  static constexpr auto kOrder = [] {
+    std::array<uint8_t, kBlocks * kBlock> order{};
+    for (size_t i = 0; i < order.size(); ++i)
+      order[i] = static_cast<uint8_t>(i % kLanes * 8 + i / kLanes);
+    return order;
+  }();
+
+  explicit LineNibbles(const CodeTable& table) : values_(_mm512_loadu_ps(table.values.data())) {}
+
+  BITROOF_INLINE std::array<Floats, 8> decode(const uint8_t* codes) const {
+    std::array<Floats, 8> values;
+    BITROOF_UNROLL
+    for (size_t i = 0; i < 4; ++i) {
+      __m512i bytes = _mm512_loadu_si512(codes + i);
+      BITROOF_PIN(bytes);
+      values[2 * i] = {_mm512_permutexvar_ps(bytes, values_)};
+      values[2 * i + 1] = {_mm512_permutexvar_ps(_mm512_srli_epi32(bytes, 4), values_)};
+    }
+    return values;
+  }
+
+ private:
+  __m512 values_;
+};
+
 using MaskedNibbles = void;
-template <int kFractionBits>
-using TinyFp8 = void;
+
+// What simd/tiny_fp8.h needs. Those that move bytes keep each within its 16.
+BITROOF_INLINE Ints splat_bytes(char value) { return {_mm512_set1_epi8(value)}; }
+BITROOF_INLINE Ints add_bytes(Ints a, Ints b) { return {_mm512_add_epi8(a.raw, b.raw)}; }
+BITROOF_INLINE Ints min_bytes(Ints a, Ints b) { return {_mm512_min_epu8(a.raw, b.raw)}; }
+BITROOF_INLINE Ints max_bytes(Ints a, Ints b) { return {_mm512_max_epu8(a.raw, b.raw)}; }
+BITROOF_INLINE bool has_negative_byte(Ints a) { return _mm512_movepi8_mask(a.raw) != 0; }
+BITROOF_INLINE Ints shuffle_bytes(Ints table, Ints index) {
+  return {_mm512_shuffle_epi8(table.raw, index.raw)};
+}
+BITROOF_INLINE std::array<Ints, 2> interleave_bytes(Ints a, Ints b) {
+  return {{{_mm512_unpacklo_epi8(a.raw, b.raw)}, {_mm512_unpackhi_epi8(a.raw, b.raw)}}};
+}
+BITROOF_INLINE Ints multiply_halves(Ints a, Ints b) { return {_mm512_mullo_epi16(a.raw, b.raw)}; }
 
 template <bool kLookUp>
 class WideCodes {

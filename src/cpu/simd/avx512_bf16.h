@@ -9,7 +9,7 @@ namespace bitroof::cpu::BITROOF_ISA {
 struct Bf16Operands {
   static constexpr int kPack = 2;
 
-  static BITROOF_INLINE void store(float* out, const Block& block) {
+  static BITROOF_INLINE void store(float* out, const Floats* block) {
     const __m512bh pairs = _mm512_cvtne2ps_pbh(block[1].raw, block[0].raw);
     std::memcpy(out, &pairs, sizeof(pairs));
   }

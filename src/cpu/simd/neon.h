@@ -231,6 +231,7 @@ class SmallTable {
 };
 
 using MaskedNibbles = void;
+using LineNibbles = void;
 template <int kFractionBits>
 using TinyFp8 = void;
 

@@ -206,7 +206,10 @@ class SmallTable {
 
 // A codec for unsigned 4-bit codes that beats the table in the few-row kernel, or void.
 using MaskedNibbles = void;
-// A quicker way to FP8's values divided by CodeTable::input_gain(), or void.
+// The same for any 4-bit codes, several blocks at a time.
+using LineNibbles = void;
+// A quicker way to FP8's values divided by CodeTable::input_gain(), or void. On x86 it is
+// in simd/tiny_fp8.h.
 template <int kFractionBits>
 using TinyFp8 = void;
 
