@@ -93,9 +93,14 @@ class PatchReader {
     }
   }
 
+  bool is_in_place() const { return first_ != nullptr; }
+  const uint8_t* row_in_place(int64_t i) const {
+    return static_cast<const uint8_t*>(offset_address(first_, i * row_bytes_));
+  }
+
   const uint8_t* row(int64_t i) const {
-    if (first_ != nullptr) [[likely]]
-      return first_ + i * row_bytes_;
+    if (is_in_place()) [[likely]]
+      return row_in_place(i);
     copy_codes(w_, patch_.n + i, patch_.k, patch_.count, copy_, reach_);
     return copy_;
   }

@@ -55,9 +55,11 @@
 
 #if defined(__GNUC__) || defined(__clang__)
 #define BITROOF_INLINE inline __attribute__((always_inline))
+#define BITROOF_INLINE_LAMBDA __attribute__((always_inline))
 #define BITROOF_NOINLINE __attribute__((noinline))
 #else
 #define BITROOF_INLINE __forceinline
+#define BITROOF_INLINE_LAMBDA
 #define BITROOF_NOINLINE __declspec(noinline)
 #endif
 

@@ -78,6 +78,31 @@ TEST_P(Linear, KeepsNanInItsRowAndColumnAndGivesZeroRowsTheBias) {
   }
 }
 
+// Sizes at which kernels decode several blocks at once, or decode while they multiply.
+TEST_P(Linear, MatchesTheReferenceOnWholeTiles) {
+  Random random(5);
+  for (int round = 0; round < 60 && !HasFailure(); ++round) {
+    const Shape shape{most_rows(random.pick({1, 1, 16, 32})), random.between(24, 40),
+                      128 * random.between(2, 6)};
+    check_random_case(shape, random, BITROOF_DEFAULT_SCRATCH_LIMIT, false);
+  }
+}
+
+TEST_P(Linear, FindsANanCodeAnywhere) {
+  TestWeight w(25, 512, BITROOF_CODE_E4M3, 8);
+  const Array x(BITROOF_BF16, most_rows(16), w.k);
+  const Array y(BITROOF_BF16, most_rows(16), w.n);
+  x.fill_bits(kBf16One);
+  for (int64_t i = 0; i < 2 * w.n; ++i) {
+    const int64_t k = i % 2 * 256 + i * 5;
+    w.set_code(i / 2, k, 0xFF);
+    ASSERT_TRUE(run(w, {x, y}));
+    for (int64_t n = 0; n < w.n; ++n)
+      EXPECT_EQ(std::isnan(y.at(0, n)), n == i / 2) << i << ", " << n;
+    w.set_code(i / 2, k, 0);
+  }
+}
+
 TEST_P(Linear, KeepsTheWholeRangeOfBf16) {
   for (const int bits : {2, 3, 4, 8}) {
     TestWeight w(1, 64, BITROOF_CODE_SIGNED, bits);

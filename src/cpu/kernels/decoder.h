@@ -20,6 +20,16 @@ struct F32Operands {
   }
 };
 
+// Writes the values of the blocks that the codec decodes together.
+template <class Operands, class Codec>
+BITROOF_INLINE void decode_into(float* out, const Codec& codec, const uint8_t* codes) {
+  const auto values = codec.decode(codes);
+  BITROOF_UNROLL
+  for (int64_t b = 0; b < Codec::kBlocks; ++b) {
+    Operands::store(out + b * (kBlock / Operands::kPack), &values[b * kBlockVectors]);
+  }
+}
+
 // How many rows ahead to fetch for a walk that has no better way.
 inline constexpr int64_t kRowsAhead = 24;
 
@@ -36,8 +46,31 @@ class Decoder {
   // The values of the codes in slot order, unscaled and still to be multiplied by table.gain().
   template <class Operands>
   void values(const Patch& patch, float* out, int64_t pitch) {
-    decode<Operands>(patch, {}, out, pitch);
+    with_codes(patch,
+               [&]<class Codec>(Codec& codec, const PatchReader& reader) BITROOF_INLINE_LAMBDA {
+                 const int64_t rows = patch.rows;
+                 const int64_t row_words = round_up(patch.count, kBlock) / Operands::kPack;
+                 for (int64_t row = 0; row < rows; ++row) {
+                   const uint8_t* codes = reader.row(row);
+                   float* words = out + row * pitch;
+                   for (const float* end = words + row_words; words != end;
+                        words += Codec::kBlocks * kBlock / Operands::kPack) {
+                     decode_into<Operands>(words, codec, codes);
+                     codes += Codec::kBlocks * codec.block_bytes();
+                   }
+                 }
+               });
   }
+
+  // Calls use(codec, reader), for a caller that decodes values at its own pace.
+  template <class Use>
+  void with_codes(const Patch& patch, const Use& use) {
+    with_codec(table_.kind,
+               [&]<class Codec>(std::type_identity<Codec>) { use_codec<Codec>(patch, use); });
+  }
+
+  // Whether that reader would be in place, whatever the codec.
+  bool is_in_place(const Patch& patch) { return reader_for(patch, kMostOverreach).is_in_place(); }
 
   // The weights, in slot order. Scales are read ahead for later patches, up to column `k_end`.
   // Packed operands need groups_fit_blocks().
@@ -54,7 +87,11 @@ class Decoder {
     }
     affines_.hold(patch, k_end, patch.rows);
     const Runs runs = runs_of(patch);
-    decode<Operands>(patch, runs, out, pitch);
+    with_codec(table_.kind, [&]<class Codec>(std::type_identity<Codec>) {
+      // Those that permute whole blocks are only for values.
+      if constexpr (Codec::kOrder.size() == kHalfBlock)
+        decode_weights<Codec, Operands>(patch, runs, out, pitch);
+    });
     // Half a block of padding took its scale from beyond the row.
     const int64_t halves = ceil_div(patch.count, kHalfBlock);
     for (int64_t row = 0; runs.split != 0 && halves % 2 != 0 && row < patch.rows; ++row) {
@@ -85,13 +122,15 @@ class Decoder {
     }
   }
 
-  // Whether values() has met a code that the table's codec cannot decode.
+  // Whether it has met a code that the table's codec cannot decode.
   bool has_failed() const { return failed_; }
 
  private:
+  static constexpr int64_t kMostOverreach = 16;
+
   // The blocks of a row that share their scales are a run.
   struct Runs {
-    const float* scales = nullptr;  // of the first run of the first row; null for none
+    const float* scales = nullptr;  // of the first run of the first row
     int64_t row_step = 0;
     int64_t first_blocks = 0;
     int64_t blocks = 0;
@@ -108,42 +147,16 @@ class Decoder {
             .split = group_cols == kHalfBlock && is_grouped(w_) ? 1 : 0};
   }
 
-  template <class Operands>
-  void decode(const Patch& patch, const Runs& runs, float* out, int64_t pitch) {
-    with_codec(table_.kind, [&]<class Codec>(std::type_identity<Codec>) {
-      if (runs.scales == nullptr) {
-        decode_values<Codec, Operands>(patch, out, pitch);
-      } else if constexpr (Codec::kOrder.size() == kHalfBlock) {
-        decode_weights<Codec, Operands>(patch, runs, out, pitch);
-      }
-    });
-  }
-
-  template <class Codec>
-  BITROOF_INLINE PatchReader reader_for(const Codec& codec, const Patch& patch) {
-    const int64_t reach = ceil_div(patch.count, kBlock) * codec.block_bytes() + Codec::kOverreach;
+  BITROOF_INLINE PatchReader reader_for(const Patch& patch, int64_t overreach) {
+    const int64_t reach = round_up(patch.count, kBlock) / 8 * w_.bits + overreach;
     return {w_, patch, reach, copied_.data(), patch.count % kBlock == 0};
   }
 
-  template <class Codec, class Operands>
-  BITROOF_NOINLINE void decode_values(const Patch& patch, float* out, int64_t pitch) {
-    constexpr int64_t kBlockWords = kBlock / Operands::kPack;
-    const Codec codec(table_);
-    const PatchReader reader = reader_for(codec, patch);
-    const int64_t row_words = ceil_div(patch.count, kBlock) * kBlockWords;
-    const int64_t rows = patch.rows;
-    for (int64_t row = 0; row < rows; ++row, out += pitch) {
-      const uint8_t* codes = reader.row(row);
-      float* words = out;
-      do {
-        const auto values = codec.decode(codes);
-        BITROOF_UNROLL
-        for (int64_t b = 0; b < Codec::kBlocks; ++b, words += kBlockWords) {
-          Operands::store(words, &values[b * kBlockVectors]);
-        }
-        codes += Codec::kBlocks * codec.block_bytes();
-      } while (words != out + row_words);
-    }
+  template <class Codec, class Use>
+  BITROOF_NOINLINE void use_codec(const Patch& patch, const Use& use) {
+    static_assert(Codec::kOverreach <= kMostOverreach);
+    Codec codec(table_);
+    use(codec, reader_for(patch, Codec::kOverreach));
     failed_ |= BITROOF_ISA::has_failed(codec);
   }
 
@@ -152,7 +165,7 @@ class Decoder {
     constexpr int64_t kBlockWords = kBlock / Operands::kPack;
     constexpr bool kHasGain = Codec::kGains != CodecDefaults::kGains;
     const Codec codec(table_);
-    const PatchReader reader = reader_for(codec, patch);
+    const PatchReader reader = reader_for(patch, Codec::kOverreach);
     const int64_t blocks = ceil_div(patch.count, kBlock);
     const Floats gain = load_f32(Codec::kGains.data());
 
@@ -190,7 +203,7 @@ class Decoder {
   const CodeTable& table_;
   bool failed_ = false;
   HeldAffines affines_;
-  std::array<uint8_t, kMostCount + 16> copied_;
+  std::array<uint8_t, kMostCount + kMostOverreach> copied_;
 };
 
 inline void dequantize(const Weight& w, const Matrix& out, int workers, const Context& context) {

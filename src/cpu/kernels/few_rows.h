@@ -42,7 +42,7 @@ template <class Codec, int kM, int kN>
 BITROOF_INLINE void multiply_strip(const Call& call, const Batch& batch, const Codec codec,
                                    Strip strip) {
   // Enough independent sums to hide the latency of a multiply-add.
-  constexpr int kChains = kM == 1 && Codec::kBlocks * kBlockVectors > 2 ? 2 : 1;
+  constexpr int kChains = kM == 1 && kBlockVectors > 2 ? 2 : 1;
   using Reader = StripReader<kN, Codec::kBlocks * kBlock, Codec::kOverreach>;
   const Weight& w = call.w;
   typename Reader::Tails tails;
@@ -161,12 +161,17 @@ inline float center_of_codes(const Problem& problem) {
 }
 
 template <class Masked = MaskedNibbles, class Line = LineNibbles>
-const Variant& choose_variant(const Weight& w, CodecKind kind, float center) {
+const Variant& choose_variant(const Problem& problem, CodecKind kind, float center) {
+  const Weight& w = problem.w;
   if constexpr (!std::is_void_v<Masked>) {
     if (w.code_type == BITROOF_CODE_UNSIGNED && w.bits == 4 && center == 0) return kVariant<Masked>;
   }
   if constexpr (!std::is_void_v<Line>) {
-    if (w.bits == 4 && fits<Line>(w)) return kVariant<LongCodec<Line, 4>>;
+    // With more rows, its values would crowd the sums out of the registers.
+    using Codec = LongCodec<Line, 4>;
+    static constexpr Variant kOneRow{
+        {multiply_batch<Codec, 1>}, reorder<Codec, Into::kSlots>, Codec::kGains};
+    if (w.bits == 4 && problem.x.rows == 1 && fits<Line>(w)) return kOneRow;
   }
   const Variant* variant = nullptr;
   with_codec(kind, [&]<class Codec>(std::type_identity<Codec>) {
@@ -186,7 +191,7 @@ inline Status run(const Problem& problem, const Schedule& schedule, const Device
   const float center = center_of_codes(problem);
   CodeTable table(w, problem.x, center);
   use_quick_fp8(w, table);
-  const Variant& variant = choose_variant(w, table.kind, center);
+  const Variant& variant = choose_variant(problem, table.kind, center);
 
   const Call call{w, table, layout, static_cast<float*>(context.scratch)};
   for (int64_t m = 0; m < rows; m += Layout::kTileM) {

@@ -8,6 +8,9 @@ namespace bitroof::cpu::BITROOF_ISA::many_rows {
 
 using namespace tiling;
 
+// AVX2's multiply-adds leave other vector pipes free to decode. Intel's AVX-512 has no others.
+inline constexpr bool kHasIdlePipes = kLanes == 8;
+
 // Row scales wait for the end, so that codes stay exact even in bf16.
 template <class Operands>
 class Product {
@@ -57,24 +60,42 @@ class Product {
         : product_(product), decoder_(product.w_, product.table_) {}
 
     void decode(const Patch& patch, int64_t k_end) {
-      patch_ = patch;
-      if (patch.rows < kStripRows) std::fill(&words_[patch.rows * kPitch], words_.end(), 0.0F);
+      patch_ = &patch;
+      if (half_ready_) return;
+      std::fill(words_.begin() + patch.rows * kPitch, words_.end(), 0.0F);
       if (has_only_row_scales(product_.w_)) {
         decoder_.values<Operands>(patch, words_.data(), kPitch);
-        if (decoder_.has_failed()) product_.failed_ = true;
+        report_failure();
       } else {
         decoder_.weights<Operands>(patch, k_end, words_.data(), kPitch);
       }
     }
 
+    // Where it can, the last part of a patch decodes the first half of the next, whose first part
+    // then decodes the second half.
     template <int kPanels>
-    BITROOF_NOINLINE void multiply(const Part& part, Lookahead& lookahead) const {
+    void multiply(const Part& part, Lookahead& ahead) {
+      if constexpr (kPanels == 2 && kHasIdlePipes) {
+        if (half_ready_ || (part.next != nullptr && can_overlap(*part.next))) {
+          multiply_and_decode(part, ahead, half_ready_ ? *patch_ : *part.next);
+          half_ready_ = !half_ready_;
+          return;
+        }
+      }
+      only_multiply<kPanels>(part, ahead);
+    }
+
+   private:
+    template <int kPanels, class Meanwhile>
+    BITROOF_INLINE void multiply_part(const Part& part, Lookahead& lookahead,
+                                      const Meanwhile& meanwhile) const {
       Lookahead ahead = lookahead;
       Registers<Floats, kPanels> tile{};
       multiply_words<kPack>(
-          tile, &words_[part.row * kPitch], part.x + patch_.k / kPack * kPanels * kLanes,
-          round_up(patch_.count, kBlock) / kPack, ahead,
-          [](Floats w, Floats x, Floats sum) { return Operands::multiply_add(x, w, sum); });
+          tile, &words_[part.row * kPitch], part.x + patch_->k / kPack * kPanels * kLanes,
+          round_up(patch_->count, kBlock) / kPack, ahead,
+          [](Floats w, Floats x, Floats sum) { return Operands::multiply_add(x, w, sum); },
+          meanwhile);
       const auto sums = sums_of<kPanels>(part);
       for_each_sum<kStripRows / kPanels, kPanels>([&](int n, int p) {
         float* sum = sums[p] + n * kLanes;
@@ -83,10 +104,54 @@ class Product {
       lookahead.next = ahead.next;
     }
 
-   private:
+    template <int kPanels>
+    BITROOF_NOINLINE void only_multiply(const Part& part, Lookahead& ahead) const {
+      multiply_part<kPanels>(part, ahead, [] {});
+    }
+
+    // Scales would need the multipliers, and more registers than there are.
+    bool can_overlap(const Patch& next) {
+      return has_only_row_scales(product_.w_) && next.rows == kStripRows &&
+             next.count == Layout::kChunkWords && patch_->count == next.count &&
+             decoder_.is_in_place(next);
+    }
+
+    // Decodes the half of `patch` that the part leaves alone, a block for each step.
+    void multiply_and_decode(const Part& part, Lookahead& ahead, const Patch& patch) {
+      constexpr int64_t kRows = kStripRows / 2;
+      constexpr int64_t kRowBlocks = Layout::kChunkWords / kBlock;
+      static_assert(kPack == 1 && kRows * kRowBlocks <= Layout::kChunkWords / Lookahead::kWords);
+      decoder_.with_codes(patch, [&]<class Codec>(Codec& codec,
+                                                  const PatchReader& reader) BITROOF_INLINE_LAMBDA {
+        static_assert(Codec::kBlocks == 1);
+        const int64_t first = kRows - part.row;
+        const uint8_t* codes = reader.row_in_place(first);
+        float* words = &words_[first * kPitch];
+        int64_t row = 0;
+        int64_t block = 0;
+        multiply_part<2>(part, ahead, [&]() BITROOF_INLINE_LAMBDA {
+          if (row == kRows) return;
+          // The registers are the sums'.
+          BITROOF_SPILL(codec);
+          decode_into<Operands>(words + block * kBlock, codec, codes + block * codec.block_bytes());
+          BITROOF_SPILL(codec);
+          if (++block < kRowBlocks) return;
+          block = 0;
+          codes = reader.row_in_place(first + ++row);
+          words += kPitch;
+        });
+      });
+      report_failure();
+    }
+
+    void report_failure() const {
+      if (decoder_.has_failed()) product_.failed_ = true;
+    }
+
     const Product& product_;
     Decoder decoder_;
-    Patch patch_{};
+    const Patch* patch_ = nullptr;
+    bool half_ready_ = false;
     Buffer<kStripRows * kPitch> words_;
   };
 

@@ -41,6 +41,7 @@ struct Part {
   const float* x;
   float* sums;
   int64_t sums_pitch;
+  const Patch* next;  // the strip's next patch, in the last part of each
 };
 
 template <int kPanels>
@@ -54,16 +55,19 @@ template <class Lanes, int kPanels>
 using Registers = std::array<std::array<Lanes, kPanels>, kStripRows / kPanels>;
 
 // tile[n][p] = multiply_add(weights[n], x[p], tile[n][p]) for each word, a multiple of kWords.
-template <int kPack, class Lanes, size_t kPanels, size_t kRows, class MultiplyAdd>
+// Calls meanwhile() before each kWords.
+template <int kPack, class Lanes, size_t kPanels, size_t kRows, class MultiplyAdd, class Meanwhile>
 BITROOF_INLINE void multiply_words(std::array<std::array<Lanes, kPanels>, kRows>& tile,
                                    const float* weights, const float* x, int64_t words,
-                                   Lookahead& ahead, const MultiplyAdd& multiply_add) {
+                                   Lookahead& ahead, const MultiplyAdd& multiply_add,
+                                   const Meanwhile& meanwhile) {
   constexpr auto kFetches = ceil_div<int64_t>(kRows * kPack * Lookahead::kWords, 64);
   const float* end = weights + words;
   do {
     BITROOF_UNROLL
     for (int i = 0; i < kFetches; ++i) prefetch(ahead.next, 64 * i);
     ahead.next = offset_address(ahead.next, ahead.step);
+    meanwhile();
     BITROOF_UNROLL
     for (int word = 0; word < Lookahead::kWords; ++word, ++weights, x += kPanels * kLanes) {
       std::array<Floats, kPanels> column;
@@ -123,12 +127,17 @@ void accumulate(const Weight& w, const Product& product, int64_t tile_k, const T
 
   for (int64_t first_k = 0; first_k < w.k; first_k += tile_k) {
     const int64_t k_end = std::min(w.k, first_k + tile_k);
+    const auto patch_at = [&](int64_t n, int64_t k) {
+      return Patch{tile.n + n, std::min<int64_t>(kStripRows, tile.cols - n), k,
+                   std::min(kChunk, k_end - k)};
+    };
     for (int64_t n = 0; n < tile.cols; n += kStripRows) {
       Lookahead ahead{offset_address(w.codes, (tile.n + n) * w.row_stride_bits / 8 + strip_bytes),
                       one_tile ? code_step : x_step};
       for (int64_t k = first_k; k < k_end; k += kChunk) {
-        const Patch patch{tile.n + n, std::min<int64_t>(kStripRows, tile.cols - n), k,
-                          std::min(kChunk, k_end - k)};
+        const Patch patch = patch_at(n, k);
+        const Patch next =
+            k + kChunk < k_end ? patch_at(n, k + kChunk) : patch_at(n + kStripRows, first_k);
         strip.decode(patch, k_end);
         const int64_t later_chunk = ((k_end < w.k ? k_end : 0) + k - first_k) / kChunk;
         // Panels go in pairs, each pair against both halves of the strip.
@@ -136,7 +145,8 @@ void accumulate(const Weight& w, const Product& product, int64_t tile_k, const T
           const int64_t pair = p - p % 2;
           const int64_t row = p % 2 * kHalfStrip;
           const Part part{row, tile.panels + pair * tile.panel_words,
-                          tile.sums + pair * tile.sums_pitch + (n + row) * kLanes, tile.sums_pitch};
+                          tile.sums + pair * tile.sums_pitch + (n + row) * kLanes, tile.sums_pitch,
+                          p + 1 == panels ? &next : nullptr};
           const int64_t width = std::min<int64_t>(2, panels - pair);
           if (!one_tile) {
             ahead.next = offset_address(part.x, (later_chunk * width + p % 2) * chunk_bytes +
@@ -174,7 +184,8 @@ inline BITROOF_NOINLINE void store_tile(const Problem& problem, const Tile& tile
 //   kPack, the values in a word, and the panel_words() and chunk_words() of a panel;
 //   pack(first, panel, pitch), which makes a panel of x's rows from `first` on, with its vectors
 //     `pitch` words apart, or refuses them;
-//   a Strip, with decode(patch, k_end) and then multiply<kPanels>(part, lookahead);
+//   a Strip, with decode(patch, k_end) and then multiply<kPanels>(part, lookahead) while
+//     that patch lasts;
 //   finish(tile), which turns the sums into floats that lack only x's scale and the bias.
 // Returns false if pack did.
 template <class Product>

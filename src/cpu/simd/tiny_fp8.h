@@ -22,19 +22,25 @@ class TinyFp8 {
     return order;
   }();
 
-  explicit TinyFp8(const CodeTable& /*table*/) {}
+  explicit TinyFp8(const CodeTable& /*table*/)
+      : rises_(load_bytes(kRises.data())),
+        magnitude_mask_(splat_bytes(0x7F)),
+        least_normal_(splat_bytes(kLeastNormal)),
+        odd_factor_(splat_int(1 << kShift)) {}
 
   BITROOF_INLINE std::array<Floats, 4> decode(const uint8_t* codes) const {
-    static constexpr auto kRises = rises();
     const Ints bytes = load_bytes(codes);
-    const Ints least_normal = splat_bytes(kLeastNormal);
-    const Ints magnitudes = bytes & splat_bytes(0x7F);
+    const Ints magnitudes = bytes & magnitude_mask_;
     greatest_ = max_bytes(greatest_, magnitudes);
-    const Ints rise = shuffle_bytes(load_bytes(kRises.data()), min_bytes(magnitudes, least_normal));
+    const Ints rise = shuffle_bytes(rises_, min_bytes(magnitudes, least_normal_));
     // The shuffle gives zero for a negative code, so each sign comes out inverted.
-    const Ints signs = shuffle_bytes(least_normal, bytes);
+    const Ints signs = shuffle_bytes(least_normal_, bytes);
     const auto pairs = interleave_bytes(add_bytes(magnitudes, rise), signs);
-    return {even(pairs[0]), odd(pairs[0]), even(pairs[1]), odd(pairs[1])};
+    // In this order, four registers are enough.
+    std::array<Floats, 2> odds{odd(pairs[0]), odd(pairs[1])};
+    BITROOF_PIN(odds[0].raw);
+    BITROOF_PIN(odds[1].raw);
+    return {even(pairs[0]), odds[0], even(pairs[1]), odds[1]};
   }
 
   // Whether any code so far was infinite or NaN, and so has been decoded wrongly.
@@ -48,7 +54,7 @@ class TinyFp8 {
   static constexpr int kShift = 23 - kFractionBits;
 
   // What to add to each subnormal magnitude, and then to all the normal ones; in each 16 bytes.
-  static constexpr std::array<uint8_t, sizeof(Ints)> rises() {
+  static constexpr auto kRises = [] {
     std::array<uint8_t, sizeof(Ints)> table{};
     for (int code = 1; code <= kLeastNormal; ++code) {
       int shift = 0;
@@ -58,14 +64,15 @@ class TinyFp8 {
         table[i] = static_cast<uint8_t>(normal - code);
     }
     return table;
-  }
+  }();
 
   static BITROOF_INLINE Floats even(Ints pairs) { return as_floats(shift_left<kShift>(pairs)); }
   // One multiplication shifts the high half and clears the low one.
-  static BITROOF_INLINE Floats odd(Ints pairs) {
-    return as_floats(multiply_halves(pairs, splat_int(1 << kShift)));
+  BITROOF_INLINE Floats odd(Ints pairs) const {
+    return as_floats(multiply_halves(pairs, odd_factor_));
   }
 
+  Ints rises_, magnitude_mask_, least_normal_, odd_factor_;
   mutable Ints greatest_{};
 };
 

@@ -129,10 +129,12 @@ class Product {
         Registers<Ints, kPanels> tile;
         for_each_sum<kRows, kPanels>(
             [&](int n, int p) { tile[n][p] = Dot::begin(load_words(header(p))); });
-        multiply_words<kPack>(tile, weights, x + kHeader * kStep, words, ahead,
-                              [](Floats w, Floats inputs, Ints partial) {
-                                return Dot::multiply_add(as_ints(w), as_ints(inputs), partial);
-                              });
+        multiply_words<kPack>(
+            tile, weights, x + kHeader * kStep, words, ahead,
+            [](Floats w, Floats inputs, Ints partial) {
+              return Dot::multiply_add(as_ints(w), as_ints(inputs), partial);
+            },
+            [] {});
         std::array<Floats, kPanels> x_sums;
         BITROOF_UNROLL
         for (int p = 0; p < kPanels; ++p) x_sums[p] = load_f32(header(p) + kStep);
