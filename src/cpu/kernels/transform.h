@@ -113,7 +113,13 @@ void gather_row(const Transform steps, const Matrix x, int64_t m, int64_t k, int
     for (int64_t j = 0; j < count; ++j) greatest = std::max(greatest, columns[j]);
     for (; greatest < x.cols && i + kStep <= count; i += kStep) {
       BITROOF_UNROLL
-      for (int j = 0; j < kStep; ++j) out[i + j] = row[columns[i + j]];
+      for (int j = 0; j < kStep; j += 2) {
+        // Loads and stores are the limit, so all but the scattered ones go in pairs.
+        const auto two =
+            read_unaligned<uint64_t>(reinterpret_cast<const uint8_t*>(columns + i + j));
+        const std::array<Element, 2> pair{row[two & UINT32_MAX], row[two >> 32]};
+        std::memcpy(out + i + j, &pair, sizeof(pair));
+      }
     }
   }
   for (; i < count; ++i) {
