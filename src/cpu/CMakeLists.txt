@@ -11,3 +11,6 @@ target_sources(bitroof_core PRIVATE any_layout.cpp)
 # The kernels say where they want a fused multiply-add; dequantize must round twice.
 set_source_files_properties(${isa_sources} any_layout.cpp TARGET_DIRECTORY bitroof_core PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU,Clang,AppleClang>:-ffp-contract=off>")
+# Otherwise the speed of the many-row loop moves by 2% with its address.
+set_property(SOURCE ${isa_sources} TARGET_DIRECTORY bitroof_core APPEND PROPERTY
+  COMPILE_OPTIONS "$<$<AND:$<CXX_COMPILER_ID:GNU>,$<CONFIG:Release>>:-falign-loops=64>")
