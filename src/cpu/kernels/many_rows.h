@@ -57,15 +57,19 @@ class Product {
   class Strip {
    public:
     explicit Strip(const Product& product)
-        : product_(product), decoder_(product.w_, product.table_) {}
+        : product_(product),
+          decoder_(product.w_, product.table_),
+          unscaled_(has_only_row_scales(product.w_)) {}
+    ~Strip() {
+      if (decoder_.has_failed()) product_.failed_ = true;
+    }
 
     void decode(const Patch& patch, int64_t k_end) {
       patch_ = &patch;
       if (half_ready_) return;
       std::fill(words_.begin() + patch.rows * kPitch, words_.end(), 0.0F);
-      if (has_only_row_scales(product_.w_)) {
+      if (unscaled_) {
         decoder_.values<Operands>(patch, words_.data(), kPitch);
-        report_failure();
       } else {
         decoder_.weights<Operands>(patch, k_end, words_.data(), kPitch);
       }
@@ -111,9 +115,8 @@ class Product {
 
     // Scales would need the multipliers, and more registers than there are.
     bool can_overlap(const Patch& next) {
-      return has_only_row_scales(product_.w_) && next.rows == kStripRows &&
-             next.count == Layout::kChunkWords && patch_->count == next.count &&
-             decoder_.is_in_place(next);
+      return unscaled_ && next.rows == kStripRows && next.count == Layout::kChunkWords &&
+             patch_->count == next.count && decoder_.is_in_place(next);
     }
 
     // Decodes the half of `patch` that the part leaves alone, a block for each step.
@@ -141,15 +144,11 @@ class Product {
           words += kPitch;
         });
       });
-      report_failure();
-    }
-
-    void report_failure() const {
-      if (decoder_.has_failed()) product_.failed_ = true;
     }
 
     const Product& product_;
     Decoder decoder_;
+    bool unscaled_;
     const Patch* patch_ = nullptr;
     bool half_ready_ = false;
     Buffer<kStripRows * kPitch> words_;
