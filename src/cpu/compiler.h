@@ -55,9 +55,11 @@
 
 #if defined(__GNUC__) || defined(__clang__)
 #define BITROOF_INLINE inline __attribute__((always_inline))
+#define BITROOF_INLINE_LAMBDA __attribute__((always_inline))
 #define BITROOF_NOINLINE __attribute__((noinline))
 #else
 #define BITROOF_INLINE __forceinline
+#define BITROOF_INLINE_LAMBDA
 #define BITROOF_NOINLINE __declspec(noinline)
 #endif
 
@@ -116,6 +118,8 @@ BITROOF_INLINE void prefetch(const void* base, int64_t offset) {
   [[maybe_unused]] const auto* address = static_cast<const char*>(offset_address(base, offset));
 #if defined(__GNUC__) || defined(__clang__)
   __builtin_prefetch(address, 0, kInto == Cache::kL1 ? 3 : 2);
+  // Otherwise GCC finds that a function which only prefetches has no effect, and drops its calls.
+  __asm__ volatile("");
 #elif defined(BITROOF_X86)
   _mm_prefetch(address, kInto == Cache::kL1 ? _MM_HINT_T0 : _MM_HINT_T1);
 #endif

@@ -50,7 +50,7 @@ inline void run_tile(const Problem& problem, const CodeTable& table, int64_t fir
   const Weight& w = problem.w;
   const int64_t rows = std::min(kGeneralTileM, problem.x.rows - first_m);
   const int64_t cols = std::min(kGeneralTileN, w.n - first_n);
-  Decoder decoder(w, table, kNextRowsAhead * w.row_stride_bits / 8);
+  Decoder decoder(w, table);
   Buffer<kGeneralTileM * kPitch> x;
   Buffer<kStripRows * kPitch> weights;
   std::array<double, kGeneralTileM * kGeneralTileN> sums;
@@ -73,6 +73,8 @@ inline void run_tile(const Problem& problem, const CodeTable& table, int64_t fir
       } else {
         decoder.weights<F32Operands>(patch, k + count, weights.data(), kPitch);
       }
+      for (int row = 0; row < kStripRows; ++row)
+        prefetch_codes(w, patch.n + row + kRowsAhead, k, count);
       for (int64_t m = 0; m < rows; m += 3) {
         constexpr std::array kByRows{add_dots<1>, add_dots<2>, add_dots<3>};
         kByRows[std::min<int64_t>(rows - m, 3) - 1](&x[m * kPitch], weights.data(), padded,
@@ -89,12 +91,18 @@ inline void run_tile(const Problem& problem, const CodeTable& table, int64_t fir
   }
 }
 
-// The other kernels may scale a sum only after adding it up, which values this large could
-// overflow. They leave such a call to this kernel, which scales each weight first.
-inline bool has_huge_values(const float* x, int64_t count) {
+// Multiplies x by table.input_gain(), for a kernel that scales a sum only after adding it up.
+// Returns false if either could overflow. Such a call is left to this kernel, which scales each
+// weight first.
+inline bool amplify(const CodeTable& table, float* x, int64_t count) {
+  const float gain = table.input_gain();
+  const float most = std::min(0x1p64F, FLT_MAX / std::abs(gain));
   int found = 0;  // an int, so that the loop is vectorized
-  for (int64_t i = 0; i < count; ++i) found |= static_cast<int>(std::abs(x[i]) > 0x1p64F);
-  return found != 0;
+  for (int64_t i = 0; i < count; ++i) {
+    found |= static_cast<int>(std::abs(x[i]) > most);
+    x[i] *= gain;
+  }
+  return found == 0;
 }
 
 inline Status run(const Problem& problem, const Schedule& schedule, const Device& /*device*/,

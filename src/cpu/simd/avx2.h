@@ -265,6 +265,7 @@ class SmallTable<4, kExactInBf16> {
 // Unsigned 4-bit codes in two operations a vector, where a lookup takes two and a half on busier
 // ports: each lane masks its code where it lies, and leaves the shift to its gain.
 struct MaskedNibbles {
+  static constexpr int64_t kBlocks = 1;
   static constexpr Order kOrder{0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15};
   static constexpr std::array<float, kLanes> kGains{1,       1,       0x1p-4F,  0x1p-4F,
                                                     0x1p-8F, 0x1p-8F, 0x1p-12F, 0x1p-12F};
@@ -285,28 +286,21 @@ struct MaskedNibbles {
   }
 };
 
-// E4M3 by way of f16 in L1. That spares four shuffles a block, which compete with the conversions.
-struct StagedE4m3 {
-  static constexpr Order kOrder{0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
-  static constexpr std::array<float, kLanes> kGains{256, 256, 256, 256, 256, 256, 256, 256};
-  static constexpr int64_t kOverreach = 0;
+using LineNibbles = void;
 
-  explicit StagedE4m3(const CodeTable& /*table*/) {}
-
-  static constexpr int64_t block_bytes() { return kBlock; }
-
-  static BITROOF_INLINE void stage(const uint8_t* codes, uint16_t* halves) {
-    const __m256i bytes = load_bytes(codes).raw;
-    auto* out = reinterpret_cast<__m256i*>(halves);
-    _mm256_storeu_si256(out, e4m3_as_f16(_mm256_maddubs_epi16(_mm256_set1_epi16(0x80), bytes)));
-    _mm256_storeu_si256(out + 1,
-                        e4m3_as_f16(_mm256_maddubs_epi16(_mm256_set1_epi16(INT16_MIN), bytes)));
-  }
-
-  static BITROOF_INLINE Block decode(const uint16_t* halves) {
-    return {load_f16(halves), load_f16(halves + 16), load_f16(halves + 8), load_f16(halves + 24)};
-  }
-};
+// What simd/tiny_fp8.h needs. Those that move bytes keep each within its 16.
+BITROOF_INLINE Ints splat_bytes(char value) { return {_mm256_set1_epi8(value)}; }
+BITROOF_INLINE Ints add_bytes(Ints a, Ints b) { return {_mm256_add_epi8(a.raw, b.raw)}; }
+BITROOF_INLINE Ints min_bytes(Ints a, Ints b) { return {_mm256_min_epu8(a.raw, b.raw)}; }
+BITROOF_INLINE Ints max_bytes(Ints a, Ints b) { return {_mm256_max_epu8(a.raw, b.raw)}; }
+BITROOF_INLINE bool has_negative_byte(Ints a) { return _mm256_movemask_epi8(a.raw) != 0; }
+BITROOF_INLINE Ints shuffle_bytes(Ints table, Ints index) {
+  return {_mm256_shuffle_epi8(table.raw, index.raw)};
+}
+BITROOF_INLINE std::array<Ints, 2> interleave_bytes(Ints a, Ints b) {
+  return {{{_mm256_unpacklo_epi8(a.raw, b.raw)}, {_mm256_unpackhi_epi8(a.raw, b.raw)}}};
+}
+BITROOF_INLINE Ints multiply_halves(Ints a, Ints b) { return {_mm256_mullo_epi16(a.raw, b.raw)}; }
 
 template <bool kLookUp>
 class WideCodes {

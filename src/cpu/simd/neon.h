@@ -231,7 +231,9 @@ class SmallTable {
 };
 
 using MaskedNibbles = void;
-using StagedE4m3 = void;
+using LineNibbles = void;
+template <int kFractionBits>
+using TinyFp8 = void;
 
 template <bool kLookUp>
 class WideCodes {
