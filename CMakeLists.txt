@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(bitroof VERSION 0.2.0 LANGUAGES CXX)
+project(bitroof VERSION 0.3.0 LANGUAGES CXX)
 
 option(BITROOF_CUDA "Build the CUDA backend if nvcc is found" ON)
 option(BITROOF_RELEASE_GPUS "Build for every supported GPU, and not just this machine's" OFF)

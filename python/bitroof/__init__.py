@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from bitroof.transforms import Transform as Transform
     from bitroof.weight import Weight as Weight
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _EXPORTS = {
     "checkpoints.loading": ["load"],

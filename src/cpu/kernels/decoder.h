@@ -100,7 +100,7 @@ class Decoder {
     }
   }
 
-  // The weights in column order, rounded just as weight_at() rounds them.
+  // The weights in column order, with the product and the shift rounded separately.
   BITROOF_NOINLINE void exact_weights(const Patch& patch, float* out, int64_t pitch) {
     values<F32Operands>(patch, out, pitch);
     const int64_t group_cols = w_.scale.group_cols;
