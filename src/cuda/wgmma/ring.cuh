@@ -218,7 +218,7 @@ BITROOF_DEVICE void run_block(const Layout& layout, const Maps& maps, Multiply m
     ptx::barrier_init(sums_barrier(block, warp), 1);
   if (kAssists && warp == warps && ptx::elect_one_lane()) {
     ptx::barrier_init(factors_filled(block), kWarpSize);
-    ptx::barrier_init(factors_free(block), warps);
+    ptx::barrier_init(factors_free(block), block.threads);
   }
   __syncthreads();
   if (paired != 0) {

@@ -54,10 +54,8 @@ class TileFactors {
   // The rest is for the warps that multiply. `lap` alternates from tile to tile.
   BITROOF_DEVICE void wait(uint32_t lap) const { ptx::barrier_wait(factors_filled(block_), lap); }
 
-  BITROOF_DEVICE void release() const {
-    __syncwarp();
-    if (lane_index() == 0) ptx::barrier_arrive(factors_free(block_));
-  }
+  // Every thread arrives, as racecheck cannot follow one lane that speaks for its warp.
+  BITROOF_DEVICE void release() const { ptx::barrier_arrive(factors_free(block_)); }
 
   // Through shuffles, so that the compiler knows it is the same throughout the warp.
   [[nodiscard]] BITROOF_DEVICE Tile tile() const {
