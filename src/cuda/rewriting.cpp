@@ -2,17 +2,10 @@
 
 #include <algorithm>
 
+#include "format/slabs.h"
+
 namespace bitroof::cuda {
 namespace {
-
-// The tallest slab of at most `most` rows that cuts `all` into even parts, of whole tiles if it
-// can.
-int64_t slab_rows(int64_t all, int64_t most) {
-  constexpr int64_t kWidestTile = 256;
-  const int64_t unit = most < kWidestTile ? 8 : kWidestTile;
-  if (all <= most) return all;
-  return most < unit ? 0 : round_up(ceil_div(all, ceil_div(all, most - most % unit)), unit);
-}
 
 int64_t slab_bytes(const Rewriter& rewriter, int64_t rows) {
   return round_up(rows * rewriter.row_bytes, kScratchAlignment);
@@ -52,7 +45,6 @@ std::optional<Schedule> schedule_rewritten(const Rewriter& rewriter, const Probl
   return Schedule{
       .cost_us = (rewrite_us + inner->cost_us) * static_cast<double>(ceil_div(p.w.n, rows)),
       .scratch_bytes = bytes + inner->schedule.scratch_bytes,
-      .tile_m = inner->schedule.tile_m,
       .tile_n = rows};
 }
 

@@ -2,13 +2,13 @@
 // GPU without it. The codes are exact in f16, so a weight-only kernel multiplies them, in slabs of
 // rows, and x_scale and the bias follow. That is a little slower than not quantizing at all.
 #include <algorithm>
-#include <bit>
 
 #include "cuda/any_weight.cuh"
 #include "cuda/backend.h"
 #include "cuda/decoders/to_bytes.cuh"
 #include "cuda/kernels.h"
 #include "cuda/rewriting.h"
+#include "format/slabs.h"
 
 namespace bitroof::cuda {
 namespace {
@@ -85,9 +85,7 @@ std::optional<Schedule> schedule_widened(const Problem& p, const Device& device,
   // Sums of integers under one scale must be exact, and these are in f32.
   const bool is_exact = p.x.dtype == BITROOF_I8 && !is_grouped(p.w);
   if (!is_quantized(p.x) || is_exact || most < 1) return std::nullopt;
-  const int64_t rows = p.x.rows <= most
-                           ? p.x.rows
-                           : static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(most)));
+  const int64_t rows = slab_rows(p.x.rows, most);
   const Problem wide = widened(p, rows, nullptr);
   const double own_us = 4 + 2.0 * static_cast<double>(rows * row_bytes) / device.bytes_per_us;
   const auto inner = cheapest_kernel(backend().kernels, wide, device, 0);

@@ -1,7 +1,8 @@
 #include "plan/staging.h"
 
 #include <algorithm>
-#include <bit>
+
+#include "format/slabs.h"
 
 namespace bitroof {
 namespace {
@@ -37,14 +38,6 @@ Preparation preparation_of(const Problem& problem, int64_t first, const Problem&
   if (first > 0) x.data = address_of(x, first, 0);
   x.rows = slab.x.rows;
   return {{problem.input_act, problem.w.transform, problem.activations}, x, slab.x, slab.x_scale};
-}
-
-// The tallest slab of at most `most` rows that cuts `all` into even parts of whole tiles.
-int64_t slab_rows(int64_t all, int64_t most) {
-  constexpr int64_t kTallestTile = 256;
-  if (all <= most) return all;
-  if (most < kTallestTile) return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(most)));
-  return round_up(ceil_div(all, ceil_div(all, most - most % kTallestTile)), kTallestTile);
 }
 
 }  // namespace
