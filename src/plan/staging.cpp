@@ -40,6 +40,14 @@ Preparation preparation_of(const Problem& problem, int64_t first, const Problem&
   return {{problem.input_act, problem.w.transform, problem.activations}, x, slab.x, slab.x_scale};
 }
 
+// Otherwise the kernel declines for its types, and neither fewer rows nor more scratch would help.
+bool serves_some_slab(const Kernel& kernel, const Device& device, Problem slab) {
+  constexpr int64_t kAmpleScratch = int64_t{1} << 40;
+  if (kernel.schedule(slab, device, kAmpleScratch)) return true;
+  slab.x.rows = slab.y.rows = 1;
+  return kernel.schedule(slab, device, kAmpleScratch).has_value();
+}
+
 }  // namespace
 
 bool needs_preparation(const Problem& problem) {
@@ -70,15 +78,18 @@ std::optional<Plan> plan_staged(const Backend& backend, const Kernel& kernel, co
   const int64_t all = problem.x.rows;
   std::optional<Plan> best;
   int since_best = 0;
+  bool may_serve = false;
   for (int64_t rows = slab_rows(all, limit / code_row_bytes(problem)); rows > 0;
        rows = slab_rows(all, rows - 1)) {
     const int64_t bytes = staged_bytes(problem, rows);
     if (bytes > limit) continue;
     const Problem slab = staged_problem(problem, 0, rows, nullptr);
     auto plan = plan_in_place(kernel, device, slab, limit - bytes);
-    const bool has_room = 4 * bytes <= limit;  // else the kernel may have been short of scratch
-    if (!plan && has_room) break;
-    if (!plan) continue;
+    if (!plan) {
+      may_serve = may_serve || serves_some_slab(kernel, device, slab);
+      if (!may_serve) break;
+      continue;
+    }
     const double prepare_us = backend.prepare_cost_us(preparation_of(problem, 0, slab), device);
     plan->staged_rows = rows;
     plan->scratch_bytes += bytes;
@@ -86,6 +97,7 @@ std::optional<Plan> plan_staged(const Backend& backend, const Kernel& kernel, co
         (plan->cost_us + prepare_us + kSlabUs) * static_cast<double>(ceil_div(all, rows));
     since_best = !best || plan->cost_us < best->cost_us ? 0 : since_best + 1;
     keep_cheaper(best, plan);
+    const bool has_room = 4 * bytes <= limit;  // else the kernel may have been short of scratch
     if (has_room && rival && best && best->cost_us > kHopeless * rival->cost_us) break;
     const bool needs_no_room = plan->schedule.scratch_bytes == 0;
     if (needs_no_room && rows == all) break;
